@@ -1,0 +1,14 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+pybind11_add_module(_native NO_EXTRAS ${sources})
+get_property(components GLOBAL PROPERTY VICEROY_COMPONENTS)
+target_link_libraries(_native PRIVATE ${components})
+viceroy_package(_native viceroy)
+
+if(NOT SKBUILD)
+  # What installing the wheel would provide.
+  file(CREATE_LINK ../../frontend/notebook ${PROJECT_SOURCE_DIR}/python/viceroy/templates SYMBOLIC)
+  file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/bin/viceroy
+       CONTENT "#!/bin/sh\nexec \"${Python_EXECUTABLE}\" -P -m viceroy \"$@\"\n"
+       FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE
+                        WORLD_READ WORLD_EXECUTE)
+endif()

@@ -1,0 +1,25 @@
+"""The `viceroy` command. Each public module here is the subcommand of its name: it defines
+`command`, a Typer function, and may define `SETTINGS`, that command's context settings."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+
+def main() -> None:
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, name="viceroy"
+    )
+    app.callback(help="Run, inspect and debug programs on meshes of processes.")(lambda: None)
+    modules = {
+        found.name.rstrip("_"): found.name
+        for found in pkgutil.iter_modules(__path__)
+        if not found.name.startswith("_")
+    }
+    # Importing only the command that was asked for keeps start-up short.
+    for name in [word for word in sys.argv[1:2] if word in modules] or sorted(modules):
+        module = importlib.import_module(f"{__name__}.{modules[name]}")
+        app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
+    app(prog_name="viceroy")

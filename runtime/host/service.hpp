@@ -1,0 +1,42 @@
+#pragma once
+#include <sys/types.h>
+
+#include <filesystem>
+#include <functional>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shape/slice.hpp"
+
+namespace viceroy::host {
+/// How a proc ended.
+struct Exit {
+  int signal = 0;  // 0 if it exited.
+  int code = 0;
+  long peak_memory = 0;  // Bytes resident.
+  double time = 0;       // Seconds since the epoch.
+  std::string last_output;
+};
+
+/// One proc of this host, as it was when a request arrived.
+struct ProcView {
+  shape::Rank rank = 0;  // In the mesh that the request is about, as that was spawned.
+  pid_t pid = 0;         // 0 until it has started.
+  /// Private to the proc and the agent, and kept after a death until the mesh is stopped.
+  std::filesystem::path directory;
+  std::optional<Exit> exit;
+};
+
+/// Answers a question about this host's procs from outside them. Each request has a thread of its
+/// own, so a service may block. What it throws reaches the asker as this host's error.
+using Service =
+    std::function<nlohmann::json(const nlohmann::json& request, const std::vector<ProcView>&)>;
+
+/// Offers `service` in every agent of this program. Call it before `main`:
+///
+///     const bool offered = host::offer("stacks", read_stacks);
+bool offer(const char* name, Service service) noexcept;
+const Service* find_service(const std::string& name);
+}  // namespace viceroy::host

@@ -1,0 +1,1 @@
+viceroy_component(Threads::Threads)

@@ -1,0 +1,16 @@
+# One program for each folder, named after the component that it tests.
+find_package(GTest REQUIRED)
+add_custom_target(tests)
+get_property(components GLOBAL PROPERTY VICEROY_COMPONENTS)
+foreach(component IN LISTS components)
+  string(REPLACE viceroy_ "" name ${component})
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cpp)
+  if(sources)
+    add_executable(${name}_test EXCLUDE_FROM_ALL ${sources})
+    add_dependencies(tests ${name}_test)
+    target_compile_options(${name}_test PRIVATE -O0)  # Test bodies compile three times faster.
+    target_link_libraries(${name}_test PRIVATE ${component} GTest::gtest_main)
+    add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  endif()
+endforeach()
