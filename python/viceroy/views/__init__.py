@@ -1,0 +1,78 @@
+"""What results share to be shown: as text, as HTML without JavaScript, and as JSON."""
+
+import abc
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from viceroy._native.shape import describe_ranks, format_ranks
+
+if TYPE_CHECKING:
+    import jinja2
+
+__all__ = ["Report", "format_bytes", "format_seconds", "render"]
+
+
+def format_bytes(count: float) -> str:
+    """Such as 512 B or 1.5 GiB."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    """Such as 12 ms, 3.4 s, 5 min 2 s or 2 h 5 min."""
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    import jinja2  # Procs import this module, and never render.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("viceroy"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        ranks=format_ranks,
+        describe_ranks=describe_ranks,
+        bytes=format_bytes,
+        seconds=format_seconds,
+    )
+    return environment
+
+
+def render(template: str, **data: Any) -> str:
+    """Fills a template of `frontend/notebook`, escaping every value. A view extends "view.html",
+    which brings the shared style."""
+    return _environment().get_template(template).render(data)
+
+
+class Report(abc.ABC):
+    """A result that reads well in a terminal and in a notebook. As a dataclass, it needs
+    `repr=False` to keep that."""
+
+    #: Rendered with this object as `report`. Without one, notebooks show the text.
+    _template: ClassVar[str | None] = None
+
+    @abc.abstractmethod
+    def __str__(self) -> str: ...
+
+    @abc.abstractmethod
+    def to_json(self) -> Any:
+        """The report as plain dicts, lists, strings and numbers, ready for `json.dump`."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str | None:
+        return render(self._template, report=self) if self._template else None
