@@ -1,0 +1,39 @@
+"""The one place that sees torch.distributed: every c10d operator, and the making of groups.
+
+Internal to Viceroy. Importing it does not import torch; `install` does.
+"""
+
+from viceroy.collectives.events import (
+    Collective,
+    Group,
+    Rendezvous,
+    Server,
+    Subscriber,
+    serve,
+    subscribe,
+    unsubscribe,
+)
+from viceroy.collectives.pauses import set_paused
+
+__all__ = [
+    "Collective",
+    "Group",
+    "Rendezvous",
+    "Server",
+    "Subscriber",
+    "install",
+    "serve",
+    "set_paused",
+    "subscribe",
+    "unsubscribe",
+]
+
+
+def install() -> None:
+    """Hooks torch.distributed in this process, once. The plugin does so in every proc."""
+    import torch.distributed
+
+    if torch.distributed.is_available():
+        from viceroy.collectives import groups
+
+        groups.install()

@@ -1,0 +1,190 @@
+"""Sees groups being made, and takes over their timeouts.
+
+`init_process_group` and `new_group` look up the functions that are replaced here at each call, so
+it does not matter how or when the program imported them.
+"""
+
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from viceroy.collectives import events, operators
+from viceroy.collectives.events import Group, Rendezvous
+from viceroy.collectives.pauses import running_time
+
+# TCPStore polls with an int of milliseconds, which overflows at 24 days.
+_LONG = timedelta(days=20)
+# Those whose operations the watchdog can end. Others keep their own timeouts.
+_ENFORCED = {"gloo", "nccl"}
+
+_torch_rendezvous = c10d.rendezvous
+_torch_new_group = c10d._new_process_group_helper
+_torch_set_timeout = c10d._set_pg_timeout
+
+
+@functools.cache
+def install() -> None:
+    c10d.rendezvous = _rendezvous
+    c10d._new_process_group_helper = _new_group
+    c10d._set_pg_timeout = _set_timeout
+    operators.install()
+
+
+def _rendezvous(
+    url: str, rank: int = -1, world_size: int = -1, *, timeout: timedelta
+) -> Iterator[tuple[Any, int, int]]:
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+
+    def setting(given: int, name: str) -> int:
+        text = query.get(name) or os.environ.get(name.upper(), "")
+        return int(text) if given < 0 and text.isdecimal() else given
+
+    address = parts.netloc or parts.path
+    if parts.scheme == "env":
+        address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    meeting = Rendezvous(
+        address, setting(rank, "rank"), setting(world_size, "world_size"), timeout.total_seconds()
+    )
+
+    def meet() -> Any:
+        if events.server:
+            store, found = dist.HashStore(), events.server.rendezvous(meeting)
+        else:
+            store, *found = _within_timeout(
+                meeting, lambda: next(_torch_rendezvous(url, rank, world_size, timeout=_LONG))
+            )
+        meeting.rank, meeting.size = found
+        return store
+
+    store = _announced(meeting, meet)
+    yield store, meeting.rank, meeting.size
+
+
+def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    given = inspect.signature(_torch_new_group).bind(*args, **kwargs).arguments
+    members = tuple(given["global_ranks_in_group"])
+    backends = set(c10d.BackendConfig(given["backend"]).get_device_backend_map().values())
+    enforced = backends <= _ENFORCED and isinstance(given.get("timeout"), timedelta)
+    group = Group(
+        name=given["group_name"],
+        ranks=members or tuple(range(given["group_size"])),
+        rank=dist.get_rank() if members else given["group_rank"],
+        backend=str(given["backend"]),
+        timeout=given["timeout"].total_seconds() if enforced and not events.server else None,
+        address=None if members else _address_of(given["store"]),
+    )
+
+    def make() -> tuple[Any, Any]:
+        if events.server:
+            return _make_without_peers(given)
+        if not enforced:
+            return _torch_new_group(**given)  # type: ignore[no-any-return]
+        make_long = functools.partial(_torch_new_group, **{**given, "timeout": _LONG})
+        if "nccl" not in backends:
+            return _within_timeout(group, make_long)
+        # NCCL finds its peers through the store within the first collective, which is watched.
+        given["store"].set_timeout(_LONG)
+        return _within_timeout(group, _on_this_device(make_long))
+
+    made, store = _announced(group, make)
+    if isinstance(made, dist.ProcessGroup):
+        group.process_group = weakref.ref(made)
+        operators.known_groups.setdefault(made, group)
+        if "nccl" in backends and not events.server:
+            made._enable_collectives_timing()
+    return made, store
+
+
+def _make_without_peers(given: dict[str, Any]) -> tuple[Any, Any]:
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
+
+    changes = {"backend": dist.Backend("fake"), "backend_options": None, "device_id": None}
+    made, store = _torch_new_group(**{**given, **changes})
+    if isinstance(made, dist.ProcessGroup):
+        c10d._world.pg_map[made] = (given["backend"], store)  # What get_backend() answers.
+    return made, store
+
+
+def _set_timeout(timeout: timedelta, group: Any = None) -> None:
+    known = operators.known_groups.get(group or c10d._get_default_group())
+    if known and known.timeout is not None:
+        known.timeout = timeout.total_seconds()
+    elif not events.server:
+        _torch_set_timeout(timeout, group)
+
+
+def _address_of(store: Any) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        return f"{store.host}:{store.port}"
+    return store.path if isinstance(store, dist.FileStore) else ""
+
+
+def _on_this_device[T](function: Callable[[], T]) -> Callable[[], T]:
+    """The current device belongs to a thread, and `function` is to run on another."""
+    import torch.cuda
+
+    if not torch.cuda.is_initialized():
+        return function
+    device = torch.cuda.current_device()
+
+    def run() -> T:
+        torch.cuda.set_device(device)
+        return function()
+
+    return run
+
+
+def _announced[T](what: Rendezvous | Group, form: Callable[[], T]) -> T:
+    for subscriber in events.subscribers:
+        subscriber.forming(what)
+    error = None
+    try:
+        return form()
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        for subscriber in events.subscribers:
+            subscriber.formed(what, error)
+
+
+def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
+    """Nothing interrupts a wait in a store, so it gets a thread, which a timeout abandons."""
+    values: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            values.append(wait())
+        except BaseException as error:
+            errors.append(error)
+
+    assert what.timeout is not None
+    deadline = running_time() + what.timeout
+    thread = threading.Thread(target=run, name="viceroy-rendezvous", daemon=True)
+    thread.start()
+    while thread.is_alive() and (left := deadline - running_time()) > 0:
+        thread.join(max(left, 0.05))
+    if thread.is_alive():
+        for subscriber in events.subscribers:
+            subscriber.expiring(what)
+    if values:
+        return values[0]
+    if errors:
+        raise errors.pop()
+    peers = f"at {what.address}" if what.address else f"of the group {list(what.ranks)}"  # type: ignore[union-attr]
+    raise dist.DistStoreError(
+        f"Timed out after {what.timeout:g} seconds waiting for the other ranks {peers}"
+    )

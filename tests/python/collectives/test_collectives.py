@@ -1,0 +1,220 @@
+"""The hooks in torch.distributed, on plain processes with no runtime."""
+
+import multiprocessing
+import sys
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+from viceroy import collectives
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+BOOT = "import cloudpickle; cloudpickle.loads(job)(results)"
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    """Runs `program(rank, join)` in `count` processes, and returns what each returned."""
+    processes = []
+
+    def run(count, program, world=None):
+        url = f"file://{tmp_path}/store{len(processes)}"
+
+        def main(rank, results):
+            def join(timeout=120):
+                limit = timedelta(seconds=timeout)
+                dist.init_process_group("gloo", url, limit, world or count, rank)
+
+            try:
+                torch.set_num_threads(1)
+                collectives.install()
+                results.put((rank, cloudpickle.dumps(program(rank, join))))
+            except BaseException:
+                results.put((rank, traceback.format_exc()))
+            time.sleep(600)  # Leaving would close connections that peers still use.
+
+        results = FORKS.Queue()
+        for rank in range(count):
+            job = cloudpickle.dumps(lambda results, rank=rank: main(rank, results))
+            processes.append(
+                FORKS.Process(target=exec, args=(BOOT, {"job": job, "results": results}))
+            )
+            processes[-1].start()
+        answers = {}
+        while len(answers) < count:
+            rank, answer = results.get(timeout=200)
+            assert isinstance(answer, bytes), answer
+            answers[rank] = cloudpickle.loads(answer)
+        return [answers[rank] for rank in range(count)]
+
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    yield run
+    for process in processes:
+        process.kill()
+        process.join()
+
+
+class Tape(collectives.Subscriber):
+    takes_outputs = True
+
+    def __init__(self):
+        self.entries = []
+
+    def issued(self, collective):
+        collective.notes[self] = entry = {"operation": collective.operation}
+        self.entries.append(entry)
+
+    def produced(self, collective):
+        outputs = [tensor.detach().clone() for tensor in collective.outputs]
+        collective.notes[self].update(outputs=outputs, peer=collective.peer)
+
+
+class Player(collectives.Server):
+    def __init__(self, entries):
+        self.entries = iter(entries)
+
+    def rendezvous(self, rendezvous):
+        return 1, 2
+
+    def serve(self, collective):
+        entry = next(self.entries)
+        assert entry["operation"] == collective.operation
+        collective.peer = entry["peer"]
+        for output, recorded in zip(collective.outputs, entry["outputs"], strict=True):
+            output.copy_(recorded)
+
+
+def every_operation(rank):
+    def mine(size=2):
+        return torch.arange(size) + 10.0 * rank
+
+    def empty(count):
+        return [torch.empty(2) for _ in range(count)]
+
+    seen = [mine(), mine(), mine(), torch.empty(4), torch.empty(2), torch.empty(4), torch.empty(2)]
+    dist.all_reduce(seen[0], async_op=True).wait()
+    dist.broadcast(seen[1], 0)
+    dist.reduce(seen[2], 1, dist.ReduceOp.MAX)
+    dist.all_gather_single(seen[3], mine())
+    dist.reduce_scatter_single(seen[4], mine(4))
+    dist.all_to_all_single(seen[5], mine(4))
+    dist.scatter(seen[6], None if rank else [mine(), -mine()], 0)
+    dist.all_gather(gathered := empty(2), mine())
+    dist.gather(mine(), at_root := empty(2) if rank else None, 1)
+    dist.all_gather_object(objects := [None, None], {"rank": rank})
+    dist.barrier(dist.new_group([0, 1]))
+    dist.monitored_barrier()
+    received, sender = empty(2), None
+    if rank == 0:
+        dist.send(mine(), 1)
+        dist.isend(-mine(), 1).wait()
+    else:
+        dist.recv(received[0], 0)
+        sender = dist.recv(received[1])
+    tensors = seen + gathered + (at_root + received if rank else [])
+    return [tensor.tolist() for tensor in tensors], objects, sender, dist.get_backend()
+
+
+def train(rank, wrap):
+    torch.manual_seed(rank)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    losses = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = model(torch.randn(4, 8)).square().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def under_ddp(rank):
+    ddp = torch.nn.parallel.DistributedDataParallel
+    return train(rank, lambda model: ddp(model, gradient_as_bucket_view=True))
+
+
+def under_fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    return train(rank, fully_shard)
+
+
+@pytest.mark.parametrize(
+    "program, expected",
+    [
+        (every_operation, {"recv", "gather", "barrier", "reduce_scatter_tensor"}),
+        (under_ddp, {"broadcast", "all_reduce"}),
+        (under_fsdp, {"all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce"}),
+    ],
+)
+def test_what_a_subscriber_takes_can_be_served_with_no_peers(ranks, program, expected):
+    def record(rank, join):
+        collectives.subscribe(tape := Tape())
+        join()
+        return program(rank), tape.entries
+
+    result, entries = ranks(2, record)[1]
+    assert expected <= {entry["operation"] for entry in entries}
+
+    def play(_, join):
+        collectives.serve(Player(entries))
+        join()
+        return program(dist.get_rank())
+
+    assert ranks(1, play) == [result]
+
+
+def test_results_are_those_of_the_backend(ranks):
+    def program(rank, join):
+        join()
+        return every_operation(rank)
+
+    tensors, objects, sender, _ = ranks(2, program)[1]
+    assert tensors[:5] == [[10, 12], [0, 1], [10, 11], [0, 1, 10, 11], [14, 16]]
+    assert tensors[-2:] == [[0, 1], [0, -1]]
+    assert (objects, sender) == ([{"rank": 0}, {"rank": 1}], 0)
+
+
+@pytest.mark.parametrize("wait", ["all_reduce", "recv", "barrier", "new_group"])
+def test_the_users_timeout_is_enforced(ranks, wait):
+    def program(rank, join):
+        join()
+        limit = timedelta(seconds=0.3)
+        if wait in ("all_reduce", "recv"):
+            dist.distributed_c10d._set_pg_timeout(limit)
+        if rank == 1:
+            return None
+        with pytest.raises(RuntimeError, match="(?i)timeout|timed out"):
+            {
+                "all_reduce": lambda: dist.all_reduce(torch.ones(1)),
+                "recv": lambda: dist.recv(torch.ones(1), 1),
+                "barrier": lambda: dist.barrier(timeout=limit),
+                "new_group": lambda: dist.new_group([0, 1], timeout=limit),
+            }[wait]()
+        return "timed out"
+
+    assert ranks(2, program) == ["timed out", None]
+
+
+def test_a_pause_does_not_count_towards_a_timeout(ranks):
+    def program(rank, join):
+        collectives.set_paused(True)
+        time.sleep(0.5 * rank)  # The pause itself, five times the timeout.
+        join(timeout=0.1)
+        time.sleep(0.5 * rank)
+        dist.all_reduce(total := torch.ones(1))
+        collectives.set_paused(False)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="timeout"):
+                dist.barrier()
+        return total.item()
+
+    assert ranks(2, program) == [2, 2]
