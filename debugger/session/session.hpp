@@ -12,6 +12,8 @@ struct ClientOptions {
   /// An editor: its breakpoints with no mesh and no ranks stop the controller's own code too, and
   /// while one is connected, so does a `breakpoint()` there.
   bool debugs_controller = false;
+  /// Its log messages are printed by the ranks, with their other output, and raise no `Logged`.
+  bool logs_on_rank = false;
 };
 
 struct Motion {
@@ -71,7 +73,7 @@ class Session {
   /// Calls back when every rank has taken in all changes to breakpoints made so far, or is gone.
   void when_installed(ClientId client, std::function<void()> installed);
 
-  /// Threads that are not stopped are left out.
+  /// Threads that are not stopped are left out, except that "continue" calls off a step or pause.
   void resume(const std::vector<ThreadId>& threads, const Motion& motion = {});
   /// Stops each rank's own thread where it is, even inside native code, or idle.
   void pause(MeshId mesh, const RankSet& ranks);
