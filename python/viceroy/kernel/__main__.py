@@ -1,0 +1,35 @@
+"""Starts the kernel."""
+
+import argparse
+import sys
+
+from viceroy.kernel import _xeus, lifetime
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m viceroy.kernel",
+        description="Runs the Viceroy kernel. Other options are IPython's.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("-f", dest="connection_file", required=True, help="from Jupyter")
+    options, ipython_options = parser.parse_known_args()
+    lifetime.begin()
+
+    def make_kernel(channels: _xeus.Channels) -> object:
+        # Imported once the sockets are bound, so that clients connect meanwhile.
+        from viceroy.kernel.kernel import Kernel
+
+        return Kernel(channels, ipython_options)
+
+    try:
+        _xeus.serve(options.connection_file, make_kernel)
+    except RuntimeError as error:
+        reason = f"viceroy: cannot serve the connection file {options.connection_file}: {error}"
+        print(reason, file=sys.__stderr__)
+        sys.exit(1)
+    lifetime.end()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""IPython's shell, with its displays, errors and payloads sent to the client."""
+
+import asyncio
+import contextlib
+import sys
+from typing import Any
+
+from IPython.core.autocall import ZMQExitAutocall
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.displaypub import DisplayPublisher
+from xeus_python_shell.display import XDisplayHook
+from xeus_python_shell.shell import XPythonShell, XPythonShellApp
+
+from viceroy.kernel import cells, errors, requests
+
+
+class _Compiler(CachingCompiler):  # type: ignore[misc]
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        return cells.filename(raw_code)
+
+
+class _Displays(DisplayPublisher):  # type: ignore[misc]
+    def publish(
+        self,
+        data: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        source: object = None,
+        *,
+        transient: dict[str, Any] | None = None,
+        update: bool = False,
+        **ignored: object,
+    ) -> None:
+        self._validate_data(data, metadata)
+        content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
+        self.shell.kernel.client.publish(
+            "update_display_data" if update else "display_data", content
+        )
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.shell.kernel.client.publish("clear_output", {"wait": wait})
+
+
+# Libraries tell a notebook from a terminal by this class's name.
+class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
+    """`kernel` is set once the shell is made."""
+
+    shown_error: dict[str, Any] | None = None
+    keepkernel_on_exit = False
+
+    def init_instance_attrs(self) -> None:
+        super().init_instance_attrs()
+        self.exiter = ZMQExitAutocall(self)
+
+    def get_parent(self) -> dict[str, Any]:
+        return requests.current().message
+
+    def transform_cell(self, raw_cell: str) -> str:
+        """Keeps the blank lines at the top, so that line numbers are the editor's."""
+        blank = raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n")
+        return "\n" * blank + str(super().transform_cell(raw_cell))
+
+    def set_next_input(self, text: str, replace: bool = False) -> None:
+        self.payload_manager.write_payload(
+            {"source": "set_next_input", "text": text, "replace": replace}
+        )
+
+    def ask_exit(self) -> None:
+        self.exit_now = not self.keepkernel_on_exit
+        self.payload_manager.write_payload(
+            {"source": "ask_exit", "keepkernel": self.keepkernel_on_exit}
+        )
+
+    def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
+        """IPython would keep all that every cell prints in memory."""
+        return contextlib.nullcontext()
+
+    def _format_exception_for_storage(self, error: BaseException, *_: object) -> dict[str, Any]:
+        return self.shown_error or errors.content(error, [])
+
+    def _get_exc_info(self, exc_tuple: Any = None) -> Any:
+        error_type, error, traceback = super()._get_exc_info(exc_tuple)
+        if error_type is asyncio.CancelledError and self.kernel.loop.cancelled_by_interrupt:
+            error_type, error = KeyboardInterrupt, KeyboardInterrupt()
+        if self.InteractiveTB.mode != "Verbose":
+            traceback = errors.without_own_frames(traceback)
+        return super()._get_exc_info((error_type, error, traceback))
+
+    def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:
+        if self.kernel is None:  # In a startup file.
+            print(self.InteractiveTB.stb2text(stb), file=sys.stderr)
+            return
+        self.shown_error = errors.content(evalue, stb)
+        self.kernel.client.publish("error", self.shown_error)
+
+
+class IPKernelApp(XPythonShellApp):  # type: ignore[misc]
+    """Reads the user's IPython profile: the files and the section that ipykernel reads."""
+
+    name = "ipython-kernel"
+
+    def init_path(self) -> None:
+        """Adds the notebook's folder after the standard library, which its files must not hide."""
+        packages = (place for place, folder in enumerate(sys.path) if folder.endswith("-packages"))
+        sys.path.insert(next(packages, len(sys.path)), "")
+
+    def init_shell(self, use_jedi: bool = True) -> None:
+        # Where tqdm and others look, to learn that they may draw widgets.
+        sys.modules.setdefault("ipykernel.zmqshell", sys.modules[__name__])
+        self.shell = ZMQInteractiveShell.instance(
+            self.config.Completer.get("use_jedi", self.config.IPCompleter.get("use_jedi", True)),
+            parent=self,
+            profile_dir=self.profile_dir,
+            ipython_dir=self.ipython_dir,
+            user_ns=self.user_ns,
+            compiler_class=_Compiler,
+            display_pub_class=_Displays,
+            displayhook_class=XDisplayHook,
+        )
+        self.shell.configurables.append(self)
+
+    def init_crash_handler(self) -> None:
+        """IPython's would prompt on a terminal that the kernel lacks."""
