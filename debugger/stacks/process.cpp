@@ -1,0 +1,276 @@
+#include "stacks/process.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "stacks/procfs.hpp"
+#include "stacks/values.hpp"
+
+namespace viceroy::stacks {
+namespace {
+using namespace std::chrono_literals;
+
+constexpr int attempts = 20;
+constexpr std::size_t most_frames = 50'000;
+constexpr std::size_t most_frames_with_locals = 200;
+
+State state_of(const Stat& stat) {
+  return stat.stopped() ? State::stopped : stat.running() ? State::running : State::waiting;
+}
+
+/// Puts each native frame among the Python ones, by where it lies on the native stack. Those of
+/// the interpreter itself are of interest only where no Python frame follows.
+void interleave(Stack& stack, const std::vector<Position>& positions,
+                const std::vector<NativeFrame>& natives) {
+  std::vector<Frame> frames;
+  std::vector<int> depth;
+  const auto add_python_above = [&](Address stack_pointer) {
+    const std::size_t before = depth.size();
+    while (depth.size() < positions.size() && positions[depth.size()].c_stack >= stack_pointer) {
+      depth.push_back(static_cast<int>(frames.size()));
+      frames.push_back(std::move(stack.frames[depth.size() - 1]));
+    }
+    return depth.size() > before;
+  };
+  for (const NativeFrame& native : natives) {
+    if (add_python_above(native.stack_pointer) && native.interpreter) continue;
+    const bool outside = depth.empty() && !positions.empty();
+    if (!outside && (!native.interpreter || depth.size() == positions.size()))
+      frames.push_back(native.frame);
+  }
+  add_python_above(0);
+  stack.frames = std::move(frames);
+  for (Local& local : stack.locals) local.depth = depth[local.depth];
+}
+}  // namespace
+
+ProcStacks Process::read() {
+  const auto stat = read_stat(pid_, pid_);
+  if (!stat || stat->dead()) return {.state = State::dead};
+  result_ = {.state = stat->stopped() ? State::stopped : State::running, .started = stat->started};
+  bool whole = false;
+  try {
+    read_stacks();
+    whole = result_.notes.empty() && !result_.stacks.empty();
+  } catch (const Forbidden&) {
+    result_.forbidden = true;
+  } catch (const std::exception& error) {
+    note(std::string("not read: ") + error.what());
+  }
+  if (whole) return std::move(result_);
+
+  if (const auto after = read_stat(pid_, pid_); !after || after->dead())
+    return {.state = State::dead};
+  if (result_.stacks.empty() && !stat->stopped()) result_.state = State::no_answer;
+  return std::move(result_);
+}
+
+void Process::read_stacks() {
+  image_ = find_image(pid_, memory_);
+  if (image_) python_.emplace(memory_, *image_);
+  const std::vector<PythonThread> threads = python_threads();
+
+  std::vector<Sighting> sightings;
+  const auto add = [&](pid_t tid, const PythonThread* thread) {
+    if (auto sighting = read_thread(tid, thread)) sightings.push_back(std::move(*sighting));
+  };
+  for (const PythonThread& thread : threads) add(thread.tid, &thread);
+  if (options_.native) {
+    for (const pid_t tid : list_threads(pid_))
+      if (std::ranges::find(threads, tid, &PythonThread::tid) == threads.end()) add(tid, nullptr);
+    add_native_frames(sightings);
+  } else if (threads.empty()) {
+    add(pid_, nullptr);
+  }
+  for (Sighting& sighting : sightings) result_.stacks.push_back(std::move(sighting.stack));
+
+  if (threads.empty()) return;
+  name_threads(threads);
+  read_tasks(threads);
+}
+
+std::vector<PythonThread> Process::python_threads() {
+  for (int attempt = 1; python_; ++attempt) {
+    try {
+      return python_->threads();
+    } catch (const Unreadable&) {
+      if (attempt == attempts) throw;
+      memory_.forget();
+    }
+  }
+  return {};
+}
+
+/// `thread` is null for one that runs no Python. Empty if the thread has ended.
+std::optional<Process::Sighting> Process::read_thread(pid_t tid, const PythonThread* thread) {
+  const auto stat = read_stat(pid_, tid);
+  if (!stat || stat->dead()) return std::nullopt;
+  Sighting sighting{{.name = stat->name, .pid = pid_, .tid = tid, .state = state_of(*stat)}};
+  if (result_.state == State::stopped) sighting.stack.state = State::stopped;
+  if (!thread && !options_.native) return sighting;
+
+  bool done = !options_.native && !stat->running() && read_frames(sighting, *thread, 1);
+  for (int attempt = 0; !done && attempt < attempts; ++attempt) {
+    done = read_held(sighting, thread);
+    if (const auto now = done ? stat : read_stat(pid_, tid); !now || now->dead())
+      return std::nullopt;
+  }
+  if (options_.native && !sighting.native)
+    note(
+        "native frames are missing: a debugger is attached, ptrace is forbidden, or a thread "
+        "is in an uninterruptible system call");
+  if (!done) {
+    note("a thread is left out: it changed too fast to read, and could not be held still");
+    return std::nullopt;
+  }
+  return sighting;
+}
+
+bool Process::read_held(Sighting& sighting, const PythonThread* thread) {
+  bool done = false;
+  const bool held = Hold::during(sighting.stack.tid, [&](const Hold& hold) {
+    // A thread on a CPU stops at once. One that waits for a CPU is as good as stopped.
+    auto registers = hold.registers(options_.native ? 500'000us : 200us);
+    done = !thread || read_frames(sighting, *thread, 1);
+    if (!done || !registers || !options_.native) return;
+    const Address outermost = sighting.positions.empty() ? 0 : sighting.positions[0].c_stack;
+    sighting.native = NativeSnapshot::take(memory_, std::move(*registers), outermost);
+  });
+  // A loop can tear two reads in the same way, but hardly this many.
+  return held ? done : !thread || read_frames(sighting, *thread, 12);
+}
+
+/// Succeeds if the thread is at the same positions each time that it is looked at again. Its
+/// frames keep their code and variables alive until then.
+bool Process::read_frames(Sighting& sighting, const PythonThread& thread, int confirmations) {
+  try {
+    memory_.forget();
+    const Gil gil = python_->gil();
+    std::vector<Position> positions = python_->walk(thread);
+    const auto cut =
+        std::max<std::ptrdiff_t>(0, std::ssize(positions) - std::ptrdiff_t{most_frames});
+    sighting.positions.assign(positions.begin() + cut, positions.end());
+    describe(sighting.stack, sighting.positions);
+    for (int look = 0; look < confirmations; ++look) {
+      memory_.forget();
+      if (python_->walk(thread) != positions) return false;
+      if ((python_->gil().holder == thread.state) != (gil.holder == thread.state)) return false;
+    }
+    if (cut) note("only the innermost 50,000 frames of a stack are shown");
+    if (gil.holder == thread.state && !positions.empty())
+      holder_ = GilHolder{thread, gil, std::move(positions)};
+    return true;
+  } catch (const Unreadable&) {
+    return false;
+  }
+}
+
+void Process::describe(Stack& stack, const std::vector<Position>& positions) {
+  stack.frames.clear();
+  stack.locals.clear();
+  for (const Position& position : positions) {
+    const int depth = static_cast<int>(stack.frames.size());
+    stack.frames.push_back(python_->describe(position));
+    if (!options_.locals || positions.size() - depth > most_frames_with_locals) continue;
+    for (auto& [name, value] : python_->variables(position))
+      stack.locals.push_back({depth, std::move(name), short_value(*python_, value)});
+  }
+}
+
+void Process::add_native_frames(std::vector<Sighting>& sightings) {
+  std::vector<NativeSnapshot> snapshots;
+  for (Sighting& sighting : sightings)
+    if (sighting.native) snapshots.push_back(std::move(*sighting.native));
+  const auto natives = unwinder_->unwind(pid_, snapshots, image_ ? image_->code_type : 0);
+  auto next = natives.begin();
+  for (Sighting& sighting : sightings)
+    if (sighting.native) interleave(sighting.stack, sighting.positions, *next++);
+}
+
+void Process::name_threads(const std::vector<PythonThread>& threads) {
+  try {
+    const Address active = python_->global("threading", "_active");
+    if (!active) return;
+    std::map<pid_t, std::string> names;
+    for (const auto& [ident, object] : python_->items(active, 2 * threads.size())) {
+      const auto thread = std::ranges::find(
+          threads, static_cast<unsigned long>(python_->integer(ident).value_or(0)),
+          &PythonThread::ident);
+      if (thread != threads.end())
+        names[thread->tid] = python_->text(python_->attribute(object, "_name"), 200);
+    }
+    for (Stack& stack : result_.stacks)
+      if (const auto name = names.find(stack.tid); name != names.end()) stack.name = name->second;
+  } catch (const Unreadable&) {  // NOLINT(bugprone-empty-catch): they keep the kernel's names.
+  }
+}
+
+void Process::read_tasks(const std::vector<PythonThread>& threads) {
+  struct Found {
+    long number;  // Tasks that the user did not name are numbered in order of creation.
+    Address coroutine;
+    std::vector<Position> positions;
+    Stack stack;
+  };
+  const State state = result_.state == State::stopped ? State::stopped : State::waiting;
+  const auto read_task = [&](const CPython::Task& task) {
+    Found found{0,
+                task.coroutine,
+                python_->walk_awaits(task.coroutine),
+                {.kind = Kind::task, .pid = pid_, .state = state}};
+    if (found.positions.empty()) return found;
+    describe(found.stack, found.positions);
+    if (python_->type_name(task.name) == "int")
+      found.number = python_->integer(task.name).value_or(0);
+    found.stack.name =
+        found.number ? "Task-" + std::to_string(found.number) : python_->text(task.name, 200);
+    if (found.stack.name.starts_with("Task-"))
+      found.number = std::atol(found.stack.name.c_str() + 5);
+    const Address ident = python_->attribute(task.loop, "_thread_id");
+    if (ident && python_->type_name(ident) == "int")
+      for (const PythonThread& thread : threads)
+        if (python_->integer(ident) == static_cast<long>(thread.ident))
+          found.stack.tid = thread.tid;
+    return found;
+  };
+
+  // A task that ends or moves on meanwhile is not a waiting one, so it is left out.
+  const auto unless_changed = [](auto read) {
+    try {
+      read();
+      return true;
+    } catch (const Unreadable&) {
+      return false;
+    }
+  };
+  std::vector<CPython::Task> tasks;
+  for (int attempt = 0; attempt < attempts; ++attempt) {
+    if (unless_changed([&] { tasks = python_->tasks(); })) break;
+    memory_.forget();
+  }
+  std::vector<Found> waiting;
+  for (const CPython::Task& task : tasks)
+    unless_changed([&] { waiting.push_back(read_task(task)); });
+  std::ranges::stable_sort(waiting, {}, &Found::number);
+  memory_.forget();
+  for (Found& found : waiting)
+    unless_changed([&] {
+      if (!found.positions.empty() && python_->walk_awaits(found.coroutine) == found.positions)
+        result_.stacks.push_back(std::move(found.stack));
+    });
+}
+
+bool Process::gil_holder_is_still() {
+  try {
+    memory_.forget();
+    return python_->gil() == holder_->gil && !python_->jumps(holder_->positions.back()) &&
+           python_->walk(holder_->thread) == holder_->positions;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void Process::note(const std::string& text) {
+  if (std::ranges::find(result_.notes, text) == result_.notes.end()) result_.notes.push_back(text);
+}
+}  // namespace viceroy::stacks
