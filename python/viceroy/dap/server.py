@@ -1,0 +1,60 @@
+"""Runs adapters in the controller, beside its debug session."""
+
+import atexit
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from viceroy._native import dap
+from viceroy.dap.launcher import socket_path
+from viceroy.dap.program import Program
+from viceroy.debug import host
+
+
+def adapter(send: Callable[[str], None], one_thread: bool = False) -> dap.Adapter:
+    """An adapter with no socket, which `send`s its events as JSON. Close it before exit."""
+    return dap.Adapter(host.session(), send, Program().ask, one_thread)
+
+
+def serve(
+    peer: socket.socket,
+    program: Program,
+    replayed: str = "",
+    hung_up: Callable[[], None] = lambda: None,
+) -> None:
+    """Serves `viceroy dap` from a thread. `hung_up` is called if that end leaves first."""
+    session = host.session()
+    exiting = threading.Event()
+    pid = os.getpid()
+
+    def run() -> None:
+        dap.serve(session, peer.dup().detach(), program.ask, replayed)
+        # Not just closed: forked workers may hold copies.
+        peer.shutdown(socket.SHUT_RDWR)
+        peer.close()
+        if not exiting.is_set():
+            atexit.unregister(stop)
+            hung_up()
+
+    def stop() -> None:
+        """The adapter's threads call Python, so they must end before the interpreter does."""
+        if os.getpid() == pid:
+            exiting.set()
+            for how in (socket.SHUT_RD, socket.SHUT_RDWR):
+                with contextlib.suppress(OSError):
+                    peer.shutdown(how)
+                thread.join(5)
+
+    thread = threading.Thread(target=run, name="viceroy-dap", daemon=True)
+    atexit.register(stop)
+    thread.start()
+
+
+def call_back(directory: str, name: str) -> None:
+    """Serves the `viceroy dap` that listens on a socket of this name."""
+    peer = socket.socket(socket.AF_UNIX)
+    with socket_path(directory, name) as path:
+        peer.connect(path)
+    serve(peer, Program())
