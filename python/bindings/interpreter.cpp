@@ -1,0 +1,41 @@
+// What replay needs of CPython that Python code cannot reach.
+#include "submodule.hpp"
+
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+
+namespace py = pybind11;
+
+namespace {
+PyFrameObject* as_frame(py::handle frame) {
+  if (!PyFrame_Check(frame.ptr())) throw py::type_error("expected a frame");
+  return reinterpret_cast<PyFrameObject*>(frame.ptr());
+}
+
+/// A place on a frame's value stack, where loops keep their iterators. A running frame does not
+/// record its stack's depth, so the caller must know from the bytecode that `index` is in use.
+PyObject*& stack_slot(py::handle frame, int index) {
+  _PyInterpreterFrame* data = as_frame(frame)->f_frame;
+  if (index < 0 || index >= data->f_code->co_stacksize) throw py::index_error("no such slot");
+  return _PyFrame_Stackbase(data)[index];
+}
+
+void bind(py::module_& module) {
+  module.def("stack_item", [](py::handle frame, int index) -> py::object {
+    PyObject* item = stack_slot(frame, index);
+    return item == nullptr ? py::none() : py::reinterpret_borrow<py::object>(item);
+  });
+  module.def("set_stack_item", [](py::handle frame, int index, py::object value) {
+    Py_XSETREF(stack_slot(frame, index), value.release().ptr());
+  });
+  module.def("store_locals", [](py::handle frame) { PyFrame_LocalsToFast(as_frame(frame), 0); });
+  module.def("set_builtin_attribute", [](const py::type& type, const char* name, py::handle value) {
+    auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+    py::reinterpret_steal<py::dict>(PyType_GetDict(raw))[name] = value;
+    PyType_Modified(raw);
+  });
+}
+
+const bool registered = viceroy::bindings::submodule("interpreter", bind);
+}  // namespace

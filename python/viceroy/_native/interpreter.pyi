@@ -1,0 +1,11 @@
+from types import FrameType
+from typing import Any
+
+def stack_item(frame: FrameType, index: int, /) -> Any:
+    """A value on the frame's stack, or None for a null. The slot must be in use."""
+
+def set_stack_item(frame: FrameType, index: int, value: object, /) -> None: ...
+def store_locals(frame: FrameType, /) -> None:
+    """Makes changes to `frame.f_locals` take effect."""
+
+def set_builtin_attribute(cls: type, name: str, value: object, /) -> None: ...
