@@ -1,7 +1,5 @@
 #include "dap/attachment.hpp"
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
@@ -115,8 +113,7 @@ void Attachment::configure(const Json& arguments) {
 
 void Attachment::reconfigure(Ticket ticket, const Json& arguments) {
   configure(arguments);
-  const Json settings{{"controller", getpid()},
-                      {"ranks", breakpoints_.chosen_ranks()},
+  const Json settings{{"ranks", breakpoints_.chosen_ranks()},
                       {"stepping", threads_.steps_group ? "group" : "rank"},
                       {"maxThreads", threads_.max_threads}};
   if (!arguments.contains("ranks")) context_.channel.respond(ticket, settings);

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from viceroy._runtime import services, sources, targets
+from viceroy._runtime import connection, services, sources, targets
 
 _HOST_PATIENCE = 3.0
 
@@ -48,4 +48,8 @@ class Program:
     def activity(self) -> dict[int, dict[int, str]]:
         """The endpoint that each rank of each mesh is in; "" if idle, absent if silent."""
         endpoints: dict[int, dict[int, str]] = {}
+        for procs in targets.proc_meshes() if connection.active() else []:
+            for host in services.ask_agents(procs, "procs", {}, timeout=_HOST_PATIENCE):
+                for actor in (actor for proc in host.value or [] for actor in proc["actors"]):
+                    endpoints.setdefault(actor["mesh"], {})[actor["rank"]] = actor["endpoint"]
         return endpoints

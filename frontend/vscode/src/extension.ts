@@ -1,0 +1,16 @@
+import * as vscode from "vscode";
+import { registerDebugger } from "./debugger";
+import { registerMeshes } from "./meshes";
+import { registerRanks } from "./ranks";
+import { registerStacks } from "./stacks";
+import { registerTraces } from "./traces";
+
+export function activate(context: vscode.ExtensionContext): void {
+  context.subscriptions.push(
+    registerDebugger(),
+    registerMeshes(),
+    registerRanks(),
+    registerStacks(),
+    registerTraces(),
+  );
+}

@@ -1,0 +1,53 @@
+// Opening a .vtrace describes it and starts to replay it.
+import * as path from "node:path";
+import * as vscode from "vscode";
+import { run } from "./command";
+import { debugType, request } from "./protocol";
+
+function page(text: string): string {
+  const escaped = text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+  return `<!DOCTYPE html>
+    <meta http-equiv="Content-Security-Policy" content="default-src 'none'">
+    <pre>${escaped}</pre>`;
+}
+
+async function openTrace(uri: vscode.Uri, panel: vscode.WebviewPanel): Promise<void> {
+  panel.webview.html = page(await run("replay", "--info", uri.fsPath));
+  // Not awaited: the session opens an editor of its own, which waits for this one to resolve.
+  void vscode.debug.startDebugging(vscode.workspace.getWorkspaceFolder(uri), {
+    type: debugType,
+    request: "launch",
+    name: `Replay ${path.basename(uri.fsPath)}`,
+    trace: uri.fsPath,
+  });
+}
+
+async function jump(): Promise<void> {
+  const { messages } = await request("viceroy/messages", {});
+  const chosen = await vscode.window.showQuickPick(
+    messages.map(({ index, method, current }) => ({
+      index,
+      label: `${index} ${method}`,
+      description: current ? "current" : "",
+    })),
+    { title: "Jump to the start of a recorded message" },
+  );
+  if (chosen) {
+    await request("viceroy/jump", { index: chosen.index });
+  }
+}
+
+export function registerTraces(): vscode.Disposable {
+  return vscode.Disposable.from(
+    vscode.commands.registerCommand("viceroy.jump", jump),
+    vscode.window.registerCustomEditorProvider(
+      "viceroy.trace",
+      {
+        openCustomDocument: (uri) => ({ uri, dispose: () => undefined }),
+        resolveCustomEditor: ({ uri }, panel) => openTrace(uri, panel),
+      },
+      // Otherwise coming back to the tab would start another replay.
+      { webviewOptions: { retainContextWhenHidden: true } },
+    ),
+  );
+}
