@@ -29,6 +29,8 @@ include(cmake/components.cmake)
 
 viceroy_add_components(runtime)
 viceroy_add_components(debugger)
+get_property(components GLOBAL PROPERTY VICEROY_COMPONENTS)
+target_link_libraries(viceroy-agent PRIVATE ${components})
 if(VICEROY_PYTHON)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)

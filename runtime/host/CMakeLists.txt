@@ -1,1 +1,1 @@
-viceroy_component(viceroy_os viceroy_shape nlohmann_json::nlohmann_json)
+viceroy_component(viceroy_actor nlohmann_json::nlohmann_json)

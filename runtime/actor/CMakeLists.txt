@@ -1,0 +1,1 @@
+viceroy_component(viceroy_transport viceroy_logs Threads::Threads)

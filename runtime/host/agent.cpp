@@ -1,0 +1,272 @@
+#include "host/agent.hpp"
+
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "os/error.hpp"
+#include "os/socket.hpp"
+
+namespace viceroy::host {
+using namespace std::chrono_literals;
+using wire::Address;
+using wire::Kind;
+using wire::Message;
+using wire::Outcome;
+
+namespace {
+constexpr auto longest_parking = 30s;
+// A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
+constexpr auto last_words = 25s;
+
+std::filesystem::path make_host_directory(const std::filesystem::path& parent, wire::HostId host) {
+  auto directory = parent / ("host-" + std::to_string(host));
+  std::filesystem::create_directory(directory);
+  return directory;
+}
+
+std::string host_name(wire::HostId host) {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data() + (host == 0 ? "" : "/" + std::to_string(host));
+}
+
+os::Fd take_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGHUP}) {
+    ::sigaddset(&signals, signal);
+    ::signal(signal, SIG_DFL);  // Children of a process that ignores SIGCHLD leave no status.
+  }
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return os::Fd(os::check(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd"));
+}
+
+Message down(const Address& who, Outcome outcome, const std::string& why) {
+  return {.header = {.kind = Kind::down, .outcome = outcome, .from = who}, .body = wire::Body(why)};
+}
+
+Outcome outcome_of(const Proc& proc) { return proc.stop_reason ? Outcome::stopped : Outcome::dead; }
+}  // namespace
+
+Agent::Agent(std::filesystem::path directory, wire::HostId host, os::Fd controller)
+    : host_(host),
+      directory_(make_host_directory(directory, host)),
+      name_(host_name(host)),
+      procs_(loop_, arrivals_, directory_, name_,
+             {[this](Message message) { send(std::move(message)); },
+              [this](Proc& proc) { proc_ended(proc); }}),
+      cluster_(loop_, arrivals_, std::move(directory), host,
+               [this](wire::HostId lost, const std::string& why) { host_lost(lost, why); }),
+      combiner_(loop_, [this](Message reply) { send(std::move(reply)); }),
+      listener_(os::listen_at(directory_ / "socket")),
+      signals_(take_signals()) {
+  watches_.emplace_back(loop_, listener_.get(), [this] { accept_guest(); });
+  watches_.emplace_back(loop_, signals_.get(), [this] { read_signals(); });
+  watches_.emplace_back(loop_, finished_->bell.fd(), [this] {
+    const std::lock_guard lock(finished_->mutex);
+    finished_->bell.silence();
+    for (Message& reply : std::exchange(finished_->replies, {})) send(std::move(reply));
+  });
+  if (!controller) return;
+  auto peer = std::make_unique<Peer>(loop_, std::move(controller), arrivals_);
+  peer->on_close = [this] { running_ = false; };
+  procs_.adopt(wire::controller, ::getppid(), std::move(peer));
+}
+
+void Agent::run() {
+  while (running_) {
+    loop_.poll(true);
+    handle_arrivals();
+    for (const Address& address : std::exchange(unflushed_, {}))
+      if (const Proc* proc = procs_.find(address); proc && proc->peer) proc->peer->flush();
+  }
+}
+
+void Agent::accept_guest() {
+  os::Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  if (!socket) return;
+  const auto place = strangers_.emplace(
+      strangers_.end(), std::make_unique<Peer>(loop_, std::move(socket), arrivals_));
+  Peer* peer = place->get();
+  // A guest chooses its own address, and is known by its first message.
+  peer->on_read = [this, peer, place] {
+    if (!peer->address() || procs_.find(*peer->address())) return;
+    procs_.adopt(*peer->address(), 0, std::move(*place));
+    strangers_.erase(place);
+  };
+  peer->on_close = [this, peer] {
+    loop_.after(0s, [this, peer] {
+      if (std::erase_if(strangers_, [peer](const auto& each) { return each.get() == peer; }) > 0)
+        return;
+      const Address address = *peer->address();
+      Proc& guest = *procs_.find(address);
+      guest.stop_reason = guest.fate = "it disconnected";
+      proc_ended(guest);
+      procs_.forget(address);
+    });
+  };
+}
+
+void Agent::read_signals() {
+  for (signalfd_siginfo info{}; ::read(signals_.get(), &info, sizeof info) > 0;)
+    if (info.ssi_signo == SIGTERM)
+      loop_.after(last_words, [this] { running_ = false; });
+    else if (info.ssi_signo != SIGCHLD)
+      running_ = false;
+  // Peeking first leaves alone the stops of a process that a service is tracing.
+  siginfo_t child{};
+  while (::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WNOTHREAD) == 0 &&
+         child.si_pid != 0) {
+    int status = 0;
+    rusage usage{};
+    const pid_t pid = std::exchange(child.si_pid, 0);
+    if (::wait4(pid, &status, WNOHANG, &usage) <= 0) break;
+    if (WIFSTOPPED(status)) continue;
+    procs_.reaped(pid, status, usage);
+    cluster_.reaped(pid, describe_status(status));
+  }
+}
+
+void Agent::handle_arrivals() {
+  if (arrivals_.empty()) return;
+  procs_.pump_output();
+  for (Message& message : std::exchange(arrivals_, {})) handle(std::move(message));
+}
+
+void Agent::handle(Message message) {
+  const wire::Header& header = message.header;
+  if (header.from.host != host_) {  // Another agent has already chosen this one.
+    cluster_.heard_from(header.from.host);
+    return message.route ? cast(std::move(message)) : deliver(std::move(message));
+  }
+  if (header.kind == Kind::reply) return combiner_.add(std::move(message));
+  if (header.kind == Kind::down) return announce(std::move(message));
+  if (header.kind == Kind::spawn || header.kind == Kind::control)
+    if (Proc* owner = procs_.find(header.from)) note_will(*owner, message);
+  send(std::move(message));
+}
+
+/// Passes on a message that began on this host.
+void Agent::send(Message message) {
+  std::vector<wire::HostId> hosts;
+  if (message.route)
+    for (const auto& span : message.route->spans()) hosts.push_back(span.host);
+  else if (message.header.to.host != host_)
+    hosts.push_back(message.header.to.host);
+  for (const wire::HostId host : hosts) {
+    if (host == host_) continue;
+    const std::string* fate = cluster_.fate(host);
+    if (fate == nullptr) {
+      cluster_.send(host, message);
+    } else if (message.header.reply_port != 0) {
+      Message notice = down({.host = host}, Outcome::dead, *fate);
+      notice.header.to = message.header.reply_to;
+      send(std::move(notice));
+    }
+  }
+  if (!hosts.empty() && std::ranges::count(hosts, host_) == 0) return;
+  message.route ? cast(std::move(message)) : deliver(std::move(message));
+}
+
+/// Gives a message with a route to its procs on this host.
+void Agent::cast(Message message) {
+  if (message.header.kind == Kind::control) return control(message);
+  const wire::Route route = *std::exchange(message.route, std::nullopt);
+  const auto span = route.span_of(host_);
+  combiner_.expect(message.header, span.end - span.begin);
+  for (auto index = span.begin; index < span.end; ++index) {
+    message.header.to = route.at(index);
+    message.header.index = static_cast<std::uint32_t>(index);
+    deliver(message);
+  }
+}
+
+void Agent::deliver(Message message) {
+  const wire::Header& header = message.header;
+  if (header.kind == Kind::control) return control(message);
+  const bool to_actor = header.kind < Kind::reply || header.kind == Kind::port_fence;
+  const Proc* proc = procs_.find(header.to);
+  if (proc != nullptr && proc->peer) {
+    if (to_actor) watchers_[header.to.mesh].insert(header.from);
+    proc->peer->queue(message);
+    if (unflushed_.empty() || unflushed_.back() != header.to) unflushed_.push_back(header.to);
+  } else if (proc != nullptr) {
+    refuse(message, outcome_of(*proc), proc->fate);
+  } else if (const std::string* epitaph = procs_.epitaph(header.to.mesh)) {
+    refuse(message, Outcome::stopped, *epitaph);
+  } else if (to_actor) {
+    park(std::move(message));
+  }
+}
+
+void Agent::refuse(const Message& message, Outcome outcome, const std::string& why) {
+  if (message.header.reply_port != 0)
+    combiner_.add(wire::reply_to(message.header, outcome, wire::Body(why)));
+}
+
+/// Holds a message from a third host that has overtaken the request to start its procs.
+void Agent::park(Message message) {
+  const wire::Id mesh = message.header.to.mesh;
+  const std::string unknown = "no such proc is running; it may belong to another controller";
+  if (message.header.from.host == host_ && host_ == 0 && cluster_.live_hosts().empty())
+    return refuse(message, Outcome::dead, unknown);
+  parked_[mesh].push_back(std::move(message));
+  if (parked_[mesh].size() > 1) return;
+  loop_.after(longest_parking, [this, mesh, unknown] {
+    if (const auto waiting = parked_.extract(mesh))
+      for (const Message& each : waiting.mapped()) refuse(each, Outcome::dead, unknown);
+  });
+}
+
+/// Meshes die with their owner: keeps the message that stops each one that a proc spawns.
+void Agent::note_will(Proc& owner, const Message& message) {
+  const wire::Id mesh = message.header.target;
+  const bool spawns_actors = message.header.kind == Kind::spawn;
+  if (owner.address == wire::controller) return;
+  if (message.name == "unlist")
+    std::erase_if(owner.wills, [mesh](const Message& will) { return will.header.target == mesh; });
+  if (!spawns_actors && message.name != "start_procs") return;
+  const wire::Header header{.kind = Kind::control, .from = {.host = host_}, .target = mesh};
+  Message stop{header, message.route, "stop_procs", {}, wire::Body("its owner has ended")};
+  if (spawns_actors) stop.header.kind = Kind::stop;
+  owner.wills.push_back(std::move(stop));
+  owner.wills.push_back({.header = header, .name = "unlist"});
+}
+
+void Agent::proc_ended(Proc& proc) {
+  handle_arrivals();
+  announce(down(proc.address, outcome_of(proc), proc.fate));
+  for (auto& [mesh, watchers] : watchers_) watchers.erase(proc.address);
+  for (Message& will : std::exchange(proc.wills, {})) send(std::move(will));
+}
+
+void Agent::announce(Message notice) {
+  combiner_.release_all();
+  std::set<Address> told{wire::controller};
+  if (const auto found = watchers_.find(notice.header.from.mesh); found != watchers_.end())
+    told.insert(found->second.begin(), found->second.end());
+  for (const Address& watcher : told) {
+    if (watcher.mesh == 0) continue;
+    notice.header.to = watcher;
+    send(notice);
+  }
+}
+
+void Agent::host_lost(wire::HostId host, const std::string& why) {
+  for (const wire::HostId other : cluster_.live_hosts())
+    cluster_.send(other, {.header = {.kind = Kind::control, .to = {.host = other}, .target = host},
+                          .name = "host_lost",
+                          .body = wire::Body(why)});
+  Message notice = down({.host = host}, Outcome::dead, why);
+  procs_.for_each([&](const Proc& proc) {
+    notice.header.to = proc.address;
+    deliver(notice);
+  });
+}
+}  // namespace viceroy::host

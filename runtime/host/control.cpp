@@ -1,0 +1,187 @@
+// What an agent does for `control` messages.
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "actor/status.hpp"
+#include "host/agent.hpp"
+
+namespace viceroy::host {
+using nlohmann::json;
+using wire::Message;
+using wire::Outcome;
+
+namespace {
+/// Output and names in an answer may be any bytes.
+std::string to_text(const json& value) {
+  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+json describe(const actor::ActorStatus& actor) {
+  json awaited;
+  if (actor.awaited_mesh != 0) {
+    const auto shown = std::min(actor.unanswered, actor.unanswered_ranks.size());
+    awaited = {{"mesh", actor.awaited_mesh},
+               {"procs", actor.awaited_procs},
+               {"endpoint", actor.awaited_endpoint.view()},
+               {"unanswered", actor.unanswered},
+               {"proc_ranks", std::vector(actor.unanswered_ranks.begin(),
+                                          actor.unanswered_ranks.begin() + shown)}};
+  }
+  return {{"mesh", actor.mesh},     {"rank", actor.rank},   {"name", actor.name.view()},
+          {"thread", actor.thread}, {"since", actor.since}, {"endpoint", actor.endpoint.view()},
+          {"queued", actor.queued}, {"done", actor.done},   {"awaited", awaited}};
+}
+
+json describe_procs(const json& /*request*/, const std::vector<ProcView>& procs) {
+  json all = json::array();
+  for (const ProcView& proc : procs) {
+    json exit;
+    if (proc.exit)
+      exit = {{"signal", proc.exit->signal},
+              {"code", proc.exit->code},
+              {"peak_memory", proc.exit->peak_memory},
+              {"time", proc.exit->time},
+              {"last_output", proc.exit->last_output}};
+    json actors = json::array();
+    for (const auto& actor : actor::read_status(proc.directory)) actors.push_back(describe(actor));
+    all.push_back({{"rank", proc.rank},
+                   {"pid", proc.pid},
+                   {"directory", proc.directory},
+                   {"exit", exit},
+                   {"actors", actors}});
+  }
+  return all;
+}
+
+const bool offered = offer("procs", describe_procs);
+
+/// Python's bytes that are not UTF-8 would not survive JSON, so a command comes as the body's
+/// further parts: the program, then the arguments and the environment, each ended by a NUL.
+std::vector<std::string> split_strings(std::span<const char> part) {
+  std::vector<std::string> strings;
+  for (std::string_view rest(part.data(), part.size()); rest.find('\0') != std::string_view::npos;
+       rest.remove_prefix(strings.back().size() + 1))
+    strings.emplace_back(rest.substr(0, rest.find('\0')));
+  return strings;
+}
+}  // namespace
+
+void Agent::answer(const wire::Header& request, std::string_view text) {
+  if (request.reply_port == 0) return;
+  Message reply = wire::reply_to(request, Outcome::value, wire::Body(text));
+  reply.header.from = {.host = host_};
+  send(std::move(reply));
+}
+
+void Agent::control(const Message& message) try {
+  const wire::Header& header = message.header;
+  const std::string& operation = message.name;
+  const std::string text(message.body.text());
+  if (operation == "start_procs") {
+    start_procs(message);
+  } else if (operation == "stop_procs") {
+    stop_procs(message);
+  } else if (operation == "serve") {
+    serve(message);
+  } else if (operation == "output_taken") {
+    if (const Proc* proc = procs_.find(addresses_here(message).at(0)); proc && proc->output)
+      proc->output->acknowledge(header.target);
+  } else if (operation == "list") {
+    meshes_[header.target] = text;
+    actors_on_[json::parse(text).at("procs")].insert(header.target);
+  } else if (operation == "unlist") {
+    meshes_.erase(header.target);
+    if (const auto actors = actors_on_.extract(header.target))
+      for (const wire::Id mesh : actors.mapped()) meshes_.erase(mesh);
+    for (auto& [procs, actors] : actors_on_) actors.erase(header.target);
+  } else if (operation == "meshes") {
+    json all = json::array();
+    for (const auto& [id, description] : meshes_) all.push_back(description);
+    answer(header, to_text(all));
+  } else if (operation == "add_hosts") {
+    const json request = json::parse(text);
+    const std::chrono::seconds timeout(request.at("timeout").get<int>());
+    answer(header, std::to_string(cluster_.add_local_hosts(request.at("count"), timeout)));
+  } else if (operation == "remove_host") {
+    cluster_.remove(static_cast<wire::HostId>(header.target), text);
+    answer(header, "null");
+  } else if (operation == "host_lost") {
+    cluster_.mark_lost(static_cast<wire::HostId>(header.target), text);
+  } else if (operation == "ping") {
+    send({.header = {.kind = wire::Kind::control, .from = {.host = host_}}, .name = "pong"});
+  } else if (operation != "pong") {
+    throw std::invalid_argument("the agent does not know the request '" + operation + "'");
+  }
+} catch (const std::exception& error) {
+  Message request{.header = message.header};
+  request.header.to = {.host = host_};
+  refuse(request, Outcome::error, error.what());
+}
+
+std::vector<wire::Address> Agent::addresses_here(const Message& message) const {
+  const wire::Route& route = message.route.value();
+  const auto span = route.span_of(host_);
+  std::vector<wire::Address> addresses;
+  for (auto index = span.begin; index < span.end; ++index) addresses.push_back(route.at(index));
+  return addresses;
+}
+
+void Agent::start_procs(const Message& message) {
+  const auto parts = message.body.parts();
+  const wire::Id mesh = message.route.value().mesh();
+  if (procs_.epitaph(mesh) != nullptr) throw std::invalid_argument("the mesh has been stopped");
+  watchers_[mesh].insert(message.header.from);
+  procs_.start(addresses_here(message), {message.extent,
+                                         {split_strings(parts.at(1)).at(0),
+                                          split_strings(parts.at(2)), split_strings(parts.at(3))},
+                                         std::string(message.body.text())});
+  if (const auto waiting = parked_.extract(mesh))
+    for (Message& each : waiting.mapped()) deliver(std::move(each));
+  answer(message.header, "null");
+}
+
+/// The body is the reason, and `extent` the patience in seconds.
+void Agent::stop_procs(const Message& message) {
+  const std::chrono::duration<double> patience(message.extent.empty() ? 10
+                                                                      : std::stod(message.extent));
+  const auto addresses = addresses_here(message);
+  const bool all_here = std::cmp_equal(addresses.size(), message.route->per_host());
+  procs_.stop(addresses, std::string(message.body.text()),
+              std::chrono::duration_cast<os::Clock::duration>(patience),
+              [this, all_here, header = message.header](const auto& killed) {
+                if (all_here) watchers_.erase(header.target);
+                answer(header, to_text(killed));
+              });
+}
+
+/// `extent` names the service, and the route is that of a mesh as it was spawned. The body holds
+/// the request, and the mesh's ranks that it is about unless that is all.
+void Agent::serve(const Message& message) {
+  const Service* service = find_service(message.extent);
+  if (service == nullptr) throw std::invalid_argument("no service is named " + message.extent);
+  json body = json::parse(message.body.text());
+  const auto only = body.value("ranks", std::set<shape::Rank>());
+  const auto span = message.route.value().span_of(host_);
+  std::vector<ProcView> views;
+  for (auto rank = span.begin; rank < span.end; ++rank)
+    if (const Proc* proc = procs_.find(message.route->at(rank));
+        proc != nullptr && (only.empty() || only.contains(rank)))
+      views.push_back({rank, proc->pid, proc->directory, proc->exit});
+
+  Message reply = wire::reply_to(message.header, Outcome::value, {});
+  reply.header.from = {.host = host_};
+  std::thread([service, views, reply, finished = finished_, name = name_,
+               request = std::move(body.at("request"))]() mutable {
+    json result = {{"host", name}};
+    try {
+      result["value"] = (*service)(request, views);
+    } catch (const std::exception& error) {
+      result["error"] = error.what();
+    }
+    reply.body = wire::Body(to_text(result));
+    const std::lock_guard lock(finished->mutex);
+    finished->replies.push_back(std::move(reply));
+    finished->bell.ring();
+  }).detach();
+}
+}  // namespace viceroy::host

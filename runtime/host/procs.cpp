@@ -1,0 +1,244 @@
+#include "host/procs.hpp"
+
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "actor/status.hpp"
+#include "os/socket.hpp"
+
+namespace viceroy::host {
+using namespace std::chrono_literals;
+using wire::Address;
+
+namespace {
+constexpr std::size_t kept_zygotes = 4;
+
+std::uint64_t messages_done(const Proc& proc) {
+  std::uint64_t done = 0;
+  for (const auto& actor : actor::read_status(proc.directory)) done += actor.done;
+  return done;
+}
+}  // namespace
+
+std::string describe_status(int status) {
+  if (WIFSIGNALED(status)) return "was killed by " + os::describe_signal(WTERMSIG(status));
+  return "exited with code " + std::to_string(WEXITSTATUS(status));
+}
+
+Procs::Procs(os::EventLoop& loop, std::vector<wire::Message>& arrivals,
+             std::filesystem::path directory, std::string host_name, Hooks hooks)
+    : loop_(loop),
+      pipes_watch_(loop, pipes_.fd(), [this] { pipes_.poll(false); }),
+      arrivals_(arrivals),
+      directory_(std::move(directory)),
+      host_name_(std::move(host_name)),
+      hooks_(std::move(hooks)) {}
+
+Proc* Procs::find(const Address& address) {
+  const auto found = procs_.find(address);
+  return found == procs_.end() ? nullptr : &found->second;
+}
+
+void Procs::for_each(const std::function<void(Proc&)>& visit) {
+  for (auto& [address, proc] : procs_) visit(proc);
+}
+
+const std::string* Procs::epitaph(wire::Id mesh) const {
+  const auto found = epitaphs_.find(mesh);
+  return found == epitaphs_.end() ? nullptr : &found->second;
+}
+
+Proc& Procs::adopt(const Address& address, pid_t pid, std::unique_ptr<Peer> peer) {
+  const std::string name = std::to_string(address.mesh) + "-" + std::to_string(address.rank);
+  return procs_[address] = {address, directory_ / name, pid, std::move(peer)};
+}
+
+void Procs::forget(const Address& address) {
+  std::error_code ignored;
+  std::filesystem::remove_all(procs_.at(address).directory, ignored);
+  procs_.erase(address);
+}
+
+void Procs::start(const std::vector<Address>& addresses, const Launch& launch) {
+  std::vector<Address> batch;
+  for (const Address& address : addresses) {
+    if (const Proc* old = find(address)) {
+      if (!old->exit) continue;
+      forget(address);
+    }
+    batch.push_back(address);
+    if (batch.size() == Zygote::largest_batch) start_batch(std::exchange(batch, {}), launch);
+  }
+  if (!batch.empty()) start_batch(batch, launch);
+}
+
+void Procs::start_batch(const std::vector<Address>& addresses, const Launch& launch) {
+  for (const Address& address : addresses) adopt(address, 0, nullptr);
+  try {
+    Zygote::Batch batch;
+    nlohmann::json spec = {{"spec", nlohmann::json::parse(launch.spec)},
+                           {"agent", ::getpid()},
+                           {"mesh", addresses[0].mesh},
+                           {"host", addresses[0].host},
+                           {"host_directory", directory_}};
+    for (const Address& address : addresses) {
+      Proc& proc = procs_.at(address);
+      connect(proc, batch.fds);
+      spec["procs"].push_back({{"rank", address.rank}, {"directory", proc.directory}});
+    }
+    batch.spec = spec.dump();
+    batch.done = [this, addresses](const auto& pids, const auto& error) {
+      started(addresses, pids, error);
+    };
+    zygote_for(launch).fork(std::move(batch));
+  } catch (const std::system_error& error) {
+    started(addresses, {}, error.what());
+  }
+}
+
+/// Makes the proc's socket and pipes, so that messages can queue before it exists.
+void Procs::connect(Proc& proc, std::vector<os::Fd>& child_ends) {
+  std::filesystem::create_directory(proc.directory);
+  auto [socket, child_socket] = os::make_socket_pair(SOCK_STREAM);
+  auto [out, child_out] = os::make_pipe();
+  auto [err, child_err] = os::make_pipe();
+  for (os::Fd* fd : {&child_socket, &child_out, &child_err}) child_ends.push_back(std::move(*fd));
+
+  const Address address = proc.address;
+  proc.peer = std::make_unique<Peer>(loop_, std::move(socket), arrivals_);
+  proc.peer->on_close = [this, &proc, address] {
+    // Usually it is exiting. If it lives on, having closed its descriptors, it can never answer.
+    loop_.after(5s, [this, address, pid = proc.pid] {
+      if (const Proc* same = find(address); same && same->pid == pid && !same->exit)
+        os::kill_group(pid);
+    });
+  };
+  proc.output = std::make_unique<ProcOutput>(
+      pipes_, std::move(out), std::move(err), [this, address](int stream, std::string_view bytes) {
+        hooks_.send({.header = {.kind = wire::Kind::output,
+                                .index = static_cast<std::uint32_t>(stream),
+                                .from = address,
+                                .to = wire::controller},
+                     .body = wire::Body(bytes)});
+      });
+  proc.peer->on_read = [&proc] {
+    if (proc.output->paused()) proc.output->drain();
+  };
+}
+
+Zygote& Procs::zygote_for(const Launch& launch) {
+  const auto found = std::ranges::find_if(
+      zygotes_, [&](const auto& entry) { return entry.first == launch.zygote_key; });
+  if (found != zygotes_.end())
+    zygotes_.splice(zygotes_.begin(), zygotes_, found);
+  else
+    zygotes_.emplace_front(launch.zygote_key, std::make_unique<Zygote>(loop_, launch.command));
+  while (zygotes_.size() > kept_zygotes && zygotes_.back().second->idle()) zygotes_.pop_back();
+  return *zygotes_.front().second;
+}
+
+void Procs::started(const std::vector<Address>& addresses, const std::vector<pid_t>& pids,
+                    const std::string& error) {
+  for (std::size_t i = 0; i < addresses.size(); ++i) {
+    Proc& proc = procs_.at(addresses[i]);
+    if (i >= pids.size()) {
+      end(proc, {.code = 1}, "could not start: " + error);
+      continue;
+    }
+    proc.pid = pids[i];
+    by_pid_[proc.pid] = proc.address;
+    if (const auto early = reaped_early_.extract(proc.pid))
+      reaped(early.key(), early.mapped().first, early.mapped().second);
+  }
+}
+
+void Procs::reaped(pid_t pid, int status, const rusage& usage) {
+  const auto zygote = std::ranges::find_if(
+      zygotes_, [pid](const auto& entry) { return entry.second->pid() == pid; });
+  if (zygote != zygotes_.end()) {
+    const auto gone = std::move(zygote->second);
+    zygotes_.erase(zygote);
+    gone->exited(describe_status(status));
+  } else if (const auto known = by_pid_.extract(pid)) {
+    ::killpg(pid, SIGKILL);  // Its workers and subprocesses.
+    end(procs_.at(known.mapped()),
+        {.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
+         .code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+         .peak_memory = usage.ru_maxrss * 1024},
+        describe_status(status));
+  } else if (std::ranges::all_of(zygotes_, [](const auto& each) { return each.second->idle(); })) {
+    reaped_early_.clear();
+  } else {
+    reaped_early_[pid] = {status, usage};
+  }
+}
+
+void Procs::end(Proc& proc, Exit exit, const std::string& how) {
+  if (proc.output) {
+    proc.peer->drain();
+    proc.output->drain();
+    exit.last_output = proc.output->tail();
+  }
+  proc.peer.reset();
+  proc.output.reset();
+  exit.time =
+      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  proc.exit = std::move(exit);
+  const std::string pid = proc.pid == 0 ? "" : " " + std::to_string(proc.pid);
+  proc.fate = proc.stop_reason.value_or("its process" + pid + " on " + host_name_ + " " + how);
+  hooks_.ended(proc);
+  if (proc.stop_reason) loop_.after(0s, [this] { finish_stops(); });
+}
+
+void Procs::stop(const std::vector<Address>& addresses, const std::string& reason,
+                 os::Clock::duration patience, Done done) {
+  for (const Address& address : addresses) {
+    Proc* proc = find(address);
+    if (proc == nullptr || proc->stop_reason) continue;
+    proc->stop_reason = reason;
+    if (!proc->exit)
+      hooks_.send(
+          {.header = {.kind = wire::Kind::shutdown, .to = address}, .body = wire::Body(reason)});
+  }
+  stops_.push_back({addresses, patience, std::move(done)});
+  if (!watching_stops_) watch_stops();
+  loop_.after(0s, [this] { finish_stops(); });
+}
+
+void Procs::watch_stops() {
+  const auto now = os::Clock::now();
+  for (Stop& stop : stops_)
+    for (const Address& address : stop.addresses) {
+      const Proc* proc = find(address);
+      if (proc == nullptr || proc->exit || proc->pid == 0) continue;
+      const std::uint64_t done = messages_done(*proc);
+      auto& [before, since] = stop.progress.try_emplace(address, done, now).first->second;
+      if (std::exchange(before, done) != done) since = now;
+      if (now - since < stop.patience) continue;
+      os::kill_group(proc->pid);
+      if (std::ranges::count(stop.killed, address.rank) == 0) stop.killed.push_back(address.rank);
+    }
+  watching_stops_ = !stops_.empty();
+  if (watching_stops_) loop_.after(100ms, [this] { watch_stops(); });
+}
+
+void Procs::finish_stops() {
+  std::erase_if(stops_, [this](const Stop& stop) {
+    const auto alive = [this](const Address& at) { return find(at) && !find(at)->exit; };
+    if (std::ranges::any_of(stop.addresses, alive)) return false;
+    for (const Address& address : stop.addresses)
+      if (const Proc* proc = find(address)) {
+        epitaphs_[address.mesh] = proc->stop_reason.value_or(proc->fate);
+        forget(address);
+      }
+    stop.done(stop.killed);
+    return true;
+  });
+}
+
+void Procs::pump_output() { pipes_.poll(false); }
+}  // namespace viceroy::host

@@ -1,0 +1,108 @@
+#pragma once
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "host/peer.hpp"
+#include "host/proc_output.hpp"
+#include "host/service.hpp"
+#include "host/zygote.hpp"
+
+namespace viceroy::host {
+/// A process that the agent serves: a proc that it started, the controller, or a guest.
+struct Proc {
+  wire::Address address;
+  std::filesystem::path directory;
+  pid_t pid = 0;
+  std::unique_ptr<Peer> peer;  // Null once it has exited.
+  std::unique_ptr<ProcOutput> output;
+  std::optional<std::string> stop_reason;
+  std::optional<Exit> exit;
+  std::string fate;  // What became of it, for those who call it afterwards.
+  /// What stops the meshes that it spawned. Sent when it ends.
+  std::vector<wire::Message> wills;
+};
+
+/// How to start the procs of a mesh.
+struct Launch {
+  std::string zygote_key;  // Launches with equal keys may share a zygote.
+  os::Command command;
+  std::string spec;  // JSON that only the zygote reads.
+};
+
+/// Starts, stops and reaps the procs of one host.
+class Procs {
+ public:
+  struct Hooks {
+    /// Passes on a message from the agent.
+    std::function<void(wire::Message)> send;
+    /// The proc has ended, and all that it sent is in `arrivals`.
+    std::function<void(Proc&)> ended;
+  };
+  using Done = std::function<void(const std::vector<shape::Rank>& killed)>;
+
+  Procs(os::EventLoop& loop, std::vector<wire::Message>& arrivals, std::filesystem::path directory,
+        std::string host_name, Hooks hooks);
+
+  Proc* find(const wire::Address& address);
+  void for_each(const std::function<void(Proc&)>& visit);
+  /// Why a mesh that was here no longer is. Null if it is here, or never was.
+  const std::string* epitaph(wire::Id mesh) const;
+
+  /// Serves a process that something else started, until `forget`.
+  Proc& adopt(const wire::Address& address, pid_t pid, std::unique_ptr<Peer> peer);
+  void forget(const wire::Address& address);
+
+  /// Starts a proc at each address that has no live one.
+  void start(const std::vector<wire::Address>& addresses, const Launch& launch);
+  /// Asks procs to exit, and kills each that finishes no message for `patience`.
+  void stop(const std::vector<wire::Address>& addresses, const std::string& reason,
+            os::Clock::duration patience, Done done);
+  /// Takes the news of any child's exit.
+  void reaped(pid_t pid, int status, const rusage& usage);
+  /// Forwards the output that has been written so far, which must precede `arrivals`.
+  void pump_output();
+
+ private:
+  struct Stop {
+    std::vector<wire::Address> addresses;
+    os::Clock::duration patience;
+    Done done;
+    std::map<wire::Address, std::pair<std::uint64_t, os::Clock::time_point>> progress;
+    std::vector<shape::Rank> killed;
+  };
+
+  void start_batch(const std::vector<wire::Address>& addresses, const Launch& launch);
+  void connect(Proc& proc, std::vector<os::Fd>& child_ends);
+  void started(const std::vector<wire::Address>& addresses, const std::vector<pid_t>& pids,
+               const std::string& error);
+  Zygote& zygote_for(const Launch& launch);
+  void end(Proc& proc, Exit exit, const std::string& how);
+  void watch_stops();
+  void finish_stops();
+
+  os::EventLoop& loop_;
+  os::EventLoop pipes_;
+  os::EventLoop::Watch pipes_watch_;
+  std::vector<wire::Message>& arrivals_;
+  std::filesystem::path directory_;
+  std::string host_name_;
+  Hooks hooks_;
+  std::map<wire::Address, Proc> procs_;
+  std::unordered_map<pid_t, wire::Address> by_pid_;
+  std::map<pid_t, std::pair<int, rusage>> reaped_early_;  // Before the zygote named them.
+  std::map<wire::Id, std::string> epitaphs_;
+  std::list<std::pair<std::string, std::unique_ptr<Zygote>>> zygotes_;  // Latest used first.
+  std::list<Stop> stops_;
+  bool watching_stops_ = false;
+};
+
+/// "was killed by SIGSEGV (Segmentation fault)" or "exited with code 1", from `waitpid`'s status.
+std::string describe_status(int status);
+}  // namespace viceroy::host

@@ -1,0 +1,93 @@
+#include "logs/log_book.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace viceroy::logs {
+namespace {
+std::size_t cost(const Entry& entry) { return sizeof entry + entry.text.size(); }
+}  // namespace
+
+void LogBook::append(const wire::Address& proc, int stream, std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  Log& log = logs_[{proc.mesh, proc.rank}];
+  std::vector<Line> lines;
+  log.splitters.at(stream - 1).feed(bytes, lines);
+  log.unacknowledged += bytes.size();
+  record(proc, stream, std::move(lines));
+  active_[proc] = true;
+  if (!news_.exchange(true)) bell_.ring();
+}
+
+void LogBook::record(const wire::Address& proc, int stream, std::vector<Line> lines) {
+  Log& log = logs_[{proc.mesh, proc.rank}];
+  for (Line& line : lines) {
+    Entry entry{proc.mesh, line.context, stream, std::move(line.text)};
+    entry.ranks.insert(proc.rank);
+    log.kept_bytes += cost(entry);
+    kept_bytes_ += cost(entry);
+    log.kept.push_back(entry);
+    show(log, std::move(entry));
+  }
+  trim(log, kept_per_proc);
+  if (kept_bytes_ > kept_in_all)
+    for (auto& [key, each] : logs_) trim(each, kept_in_all / 2 / logs_.size());
+}
+
+void LogBook::limit_rate() {
+  const std::lock_guard lock(mutex_);
+  limited_ = true;
+}
+
+void LogBook::show(Log& log, Entry entry) {
+  if (limited_) {
+    const auto now = os::Clock::now();
+    const std::chrono::duration<double> passed = now - std::exchange(log.allowed_at, now);
+    log.allowance = std::min(burst, log.allowance + passed.count() * steady_rate);
+    if (entry.context > log.context) log.allowance = burst;
+    log.context = std::max(log.context, entry.context);
+    if (log.muted && log.allowance < burst / 8) return;
+    log.allowance -= static_cast<double>(cost(entry));
+    log.muted = log.allowance < 0;
+    if (log.muted) entry.text = "... too much output to show here; %logs has the latest lines\n";
+  }
+  new_.push_back(std::move(entry));
+}
+
+void LogBook::trim(Log& log, std::size_t bytes) {
+  for (; log.kept_bytes > bytes; log.kept.pop_front()) {
+    log.kept_bytes -= cost(log.kept.front());
+    kept_bytes_ -= cost(log.kept.front());
+  }
+}
+
+LogBook::Batch LogBook::take(bool all) {
+  const std::lock_guard lock(mutex_);
+  Batch batch;
+  for (const auto& [proc, recent] : std::exchange(active_, {})) {
+    Log& log = logs_[{proc.mesh, proc.rank}];
+    for (const int stream : {1, 2}) {
+      LineSplitter& splitter = log.splitters.at(stream - 1);
+      std::vector<Line> lines;
+      if (all || !recent)
+        splitter.flush(lines);
+      else if (splitter.has_partial())
+        active_[proc] = false;
+      record(proc, stream, std::move(lines));
+    }
+    if (log.unacknowledged >= window / 4)
+      batch.taken.emplace_back(proc, std::exchange(log.unacknowledged, 0));
+  }
+  news_ = !active_.empty();
+  if (!news_) bell_.silence();
+  batch.entries = std::exchange(new_, {});
+  return batch;
+}
+
+std::vector<Entry> LogBook::read(wire::Id mesh, shape::Rank rank) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = logs_.find({mesh, rank});
+  if (found == logs_.end()) return {};
+  return {found->second.kept.begin(), found->second.kept.end()};
+}
+}  // namespace viceroy::logs

@@ -1,0 +1,70 @@
+#pragma once
+#include <array>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "logs/fold.hpp"
+#include "logs/lines.hpp"
+#include "os/event_loop.hpp"
+
+namespace viceroy::logs {
+/// The controller's record of what procs wrote: what is yet to be shown, and each proc's latest
+/// lines. For any thread.
+class LogBook {
+ public:
+  static constexpr std::size_t kept_per_proc = 1 << 20;
+  static constexpr std::size_t kept_in_all = 256 << 20;
+  /// An agent stops reading a proc that is this far ahead of what the controller has taken.
+  static constexpr std::size_t window = 256 << 10;
+
+  /// With `limit_rate`, a proc may show this much at once, and then this much a second.
+  static constexpr double burst = 256 << 10;
+  static constexpr double steady_rate = 4 << 10;
+
+  struct Batch {
+    std::vector<Entry> entries;
+    /// Bytes to acknowledge to the agents of procs that write a lot.
+    std::vector<std::pair<wire::Address, std::size_t>> taken;
+  };
+
+  void append(const wire::Address& proc, int stream, std::string_view bytes);
+  /// From now on a flood is kept but not shown. Each context starts with a full allowance.
+  void limit_rate();
+  bool has_news() const { return news_; }
+  /// Readable while there is news.
+  int fd() const { return bell_.fd(); }
+  /// The new lines. Unfinished ones are included if `all`, or if they were there the last time too.
+  Batch take(bool all);
+  /// What is kept of a proc, oldest first.
+  std::vector<Entry> read(wire::Id mesh, shape::Rank rank) const;
+
+ private:
+  struct Log {
+    std::array<LineSplitter, 2> splitters;
+    std::deque<Entry> kept;
+    std::size_t kept_bytes = 0;
+    std::size_t unacknowledged = 0;
+    wire::Id context = 0;
+    double allowance = burst;
+    os::Clock::time_point allowed_at;
+    bool muted = false;
+  };
+  using Key = std::pair<wire::Id, shape::Rank>;
+
+  void record(const wire::Address& proc, int stream, std::vector<Line> lines);
+  void show(Log& log, Entry entry);
+  void trim(Log& log, std::size_t bytes);
+
+  mutable std::mutex mutex_;
+  std::map<Key, Log> logs_;
+  std::map<wire::Address, bool> active_;  // Procs with news, and whether it is recent.
+  std::vector<Entry> new_;
+  std::size_t kept_bytes_ = 0;
+  bool limited_ = false;
+  std::atomic<bool> news_ = false;
+  os::Bell bell_;
+};
+}  // namespace viceroy::logs
