@@ -1,13 +1,25 @@
 """Viceroy: a Jupyter kernel and debugger for GPU clusters."""
 
-import importlib
+import importlib.util
 from typing import Any
 
 __version__ = "0.1.0"
+
+_CONFIG_NAMES = (
+    "clear_runtime_config",
+    "configure",
+    "configured",
+    "get_global_config",
+    "get_runtime_config",
+)
 
 
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that the kernel and the command line start quickly."""
     if name in ("actor", "config", "debug", "replay", "spmd"):
         return importlib.import_module(f"viceroy.{name}")
-    raise AttributeError(f"module 'viceroy' has no attribute {name!r}")
+    if name in _CONFIG_NAMES:
+        return getattr(importlib.import_module("viceroy.config"), name)
+    if name.startswith("_") or importlib.util.find_spec(f"viceroy.{name}"):
+        raise AttributeError(f"module 'viceroy' has no attribute {name!r}")
+    return importlib.import_module("viceroy._runtime.alias").lacking(__name__, name)

@@ -1,0 +1,69 @@
+#include "payload.hpp"
+
+#include <deque>
+#include <optional>
+
+#include "gil.hpp"
+#include "submodule.hpp"
+
+namespace py = pybind11;
+
+namespace viceroy::bindings {
+namespace {
+class View {
+ public:
+  explicit View(py::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_ANY_CONTIGUOUS) != 0)
+      throw py::error_already_set();
+  }
+  View(const View&) = delete;
+  ~View() { PyBuffer_Release(&buffer_); }
+  std::string_view bytes() const {
+    return {static_cast<const char*>(buffer_.buf), static_cast<std::size_t>(buffer_.len)};
+  }
+
+ private:
+  Py_buffer buffer_{};
+};
+
+void bind(py::module_& module) {
+  py::class_<wire::Body>(module, "Block", py::buffer_protocol()).def_buffer([](wire::Body& body) {
+    return py::buffer_info(reinterpret_cast<unsigned char*>(body.block().data()),
+                           static_cast<py::ssize_t>(body.size()));
+  });
+}
+
+const bool registered = submodule("payload", bind);
+}  // namespace
+
+wire::Body to_body(const py::tuple& payload, std::uint64_t limit) {
+  const View pickle(payload[0]);
+  std::deque<View> buffers;
+  std::vector<std::string_view> parts{pickle.bytes()};
+  std::uint64_t size = pickle.bytes().size();
+  for (const py::handle buffer : payload[1]) {
+    parts.push_back(buffers.emplace_back(buffer).bytes());
+    size += parts.back().size();
+  }
+  if (size > limit)
+    throw std::length_error("a message of " + std::to_string(size) +
+                            " bytes is over the limit of " + std::to_string(limit) +
+                            "; configure(codec_max_frame_length=...) raises it, up to 1 TiB");
+  std::optional<WithoutGil> released;
+  if (size > wire::Body::largest_inline) released.emplace();
+  return wire::Body(parts);
+}
+
+py::tuple to_payload(const wire::Body& body) {
+  py::list buffers;
+  if (body.sizes().size() > 1) {
+    const py::memoryview block(py::cast(body));
+    const auto parts = body.parts();
+    for (const auto& part : std::span(parts).subspan(1)) {
+      const py::ssize_t start = part.data() - body.block().data();
+      buffers.append(block[py::slice(start, start + std::ssize(part), 1)]);
+    }
+  }
+  return py::make_tuple(py::bytes(body.text()), buffers);
+}
+}  // namespace viceroy::bindings

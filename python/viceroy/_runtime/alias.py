@@ -1,0 +1,69 @@
+"""Makes `import monarch` give Viceroy. It imports nothing of Viceroy until that happens."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_SAME_MODULE = {
+    "monarch": "viceroy",
+    "monarch.actor": "viceroy.actor",
+    "monarch.config": "viceroy.config",
+    "monarch.spmd": "viceroy.spmd",
+}
+_SOURCE = "monarch._src.actor"
+_RUST = "monarch._rust_bindings.monarch_hyperactor"
+# Monarch's private modules that programs import from. Each is a view of one of ours.
+_VIEWS = dict.fromkeys(
+    [
+        *(f"{_SOURCE}.{name}" for name in ("actor_mesh", "bootstrap", "endpoint", "future")),
+        *(f"{_SOURCE}.{name}" for name in ("host_mesh", "proc_mesh", "shape", "telemetry", "mock")),
+        *(f"{_RUST}.{name}" for name in ("channel", "host_mesh", "shape", "supervision")),
+        "monarch.tools.network",
+    ],
+    "viceroy.actor._private_paths",
+)
+
+
+class _Finder:
+    is_viceroy_alias = True
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != "monarch":
+            return None
+        if name in _SAME_MODULE or any(f"{view}.".startswith(f"{name}.") for view in _VIEWS):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        raise ModuleNotFoundError(
+            f"`monarch` is Viceroy here, and Viceroy does not have {name}", name=name
+        )
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in _SAME_MODULE:
+            sys.modules[name] = importlib.import_module(_SAME_MODULE[name])
+        elif name in _VIEWS:
+            names = importlib.import_module(_VIEWS[name])
+            vars(module).update({each: getattr(names, each) for each in names.__all__})
+            vars(module)["__getattr__"] = lambda attribute: lacking(name, attribute)
+
+
+def lacking(module: str, name: str) -> None:
+    """For the `__getattr__` of a module that stands for one of Monarch's."""
+    message = f"Viceroy does not have {module.replace('viceroy', 'monarch')}.{name}"
+    # `from module import name` would replace the text of an AttributeError with its own.
+    caller = sys._getframe(2)
+    opcode = importlib.import_module("opcode")
+    if caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]:
+        raise ImportError(message)
+    raise AttributeError(message)
+
+
+def install() -> None:
+    if not any(hasattr(finder, "is_viceroy_alias") for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

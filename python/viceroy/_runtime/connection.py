@@ -1,0 +1,180 @@
+"""This process's connection to the runtime, as a controller, a proc or a guest."""
+
+import atexit
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from viceroy import config
+from viceroy._native.node import Node, Route
+from viceroy._runtime import hooks, places, wire
+from viceroy._runtime.places import ControllerInfo as ControllerInfo
+from viceroy._runtime.places import NoController as NoController
+from viceroy._runtime.places import controllers as controllers
+from viceroy._runtime.sources import PACKAGE
+
+
+@dataclass
+class Connection:
+    node: Node
+    role: Literal["controller", "proc", "guest"]
+    address: wire.Address
+    directory: Path
+    """The controller's, 0700, and removed when it ends."""
+    proc_directory: Path
+    """This process's own. The agent keeps it after a death, until the mesh is stopped."""
+    agent: subprocess.Popen[bytes] | None = None
+
+    def tell_agent(self, operation: str, target: int, text: str = "") -> None:
+        """Posts to the controller's agent."""
+        self.node.post(wire.CONTROL, None, target, operation, "", wire.from_text(text), 0, None)
+
+    def ask_agent(self, operation: str, target: int = 0, text: str = "") -> str:
+        inbox = self.node.request(
+            wire.CONTROL, Route.to(0, 0, 0), target, operation, "", wire.from_text(text), 0, False
+        )
+        seconds = config.seconds("message_delivery_timeout")
+        for _, outcome, payload in inbox.take(seconds, 1):
+            if outcome != wire.VALUE:
+                raise ConnectionError(wire.to_text(payload))
+            return wire.to_text(payload)
+        raise TimeoutError(f"the controller's agent did not answer within {seconds:g} s")
+
+
+_connection: Connection | None = None
+_parent: Connection | None = None  # In the child of a fork.
+_starting = threading.RLock()
+
+
+def new_id() -> int:
+    """Small enough to be exact in JavaScript, and never the controller's 1."""
+    return int.from_bytes(os.urandom(7)) >> 4 | 1 << 52
+
+
+def active() -> Connection | None:
+    return _connection
+
+
+def current() -> Connection:
+    """Starts the agent on first use. The child of a fork becomes a guest of its parent's."""
+    if _connection is not None:
+        return _connection
+    with _starting:
+        if _connection is not None:
+            return _connection
+        return _visit(_parent.directory, _parent.address[1]) if _parent else _start_controller()
+
+
+def join(pid: int | None = None) -> Connection:
+    """Becomes a guest of a running controller: the one with this pid, or the only one."""
+    with _starting:
+        if _connection is not None:
+            raise RuntimeError(f"this process is already connected, as a {_connection.role}")
+        return _visit(places.choose(pid).directory, 0)
+
+
+def _visit(directory: Path, host: int) -> Connection:
+    connection = attach(places.connect(directory, host), "guest", (new_id(), host, 0), directory)
+    start_events()
+    return connection
+
+
+def attach(
+    socket_fd: int,
+    role: Literal["controller", "proc", "guest"],
+    address: wire.Address,
+    directory: Path,
+) -> Connection:
+    global _connection
+    mesh, host, rank = address
+    proc_directory = directory / f"host-{host}" / f"{mesh}-{rank}"
+    node = Node(socket_fd, address, os.fsencode(proc_directory))
+    node.limit = config.get("codec_max_frame_length")
+    _connection = Connection(node, role, address, directory, proc_directory)
+    return _connection
+
+
+def start_events() -> None:
+    from viceroy._runtime import events
+
+    events.start(current())
+
+
+def _start_controller() -> Connection:
+    from viceroy._runtime import output
+
+    hooks.plugins()
+    directory = places.make_directory()
+    (directory / "host-0" / "1-0").mkdir(parents=True)
+    mine, theirs = socket.socketpair()
+    with theirs:
+        # In a session of its own: Ctrl-C and a kernel's restart must not reach it, so that it can
+        # clear up when this socket closes.
+        agent = subprocess.Popen(
+            [Path(PACKAGE, "viceroy-agent"), directory, "0"],
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    connection = attach(mine.detach(), "controller", wire.CONTROLLER, directory)
+    connection.agent = agent
+    connection.ask_agent("meshes")  # Once it answers, it also listens for guests.
+    start_events()
+    output.start(connection.node)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    hooks.run("start_controller")
+    return connection
+
+
+def shut_down() -> None:
+    """Stops the controller's meshes, giving them time to clean up, and then its agent."""
+    from viceroy._runtime import output, ownership
+
+    connection = _connection
+    if connection is None or connection.agent is None:
+        return
+    try:
+        ownership.stop_everything()
+    finally:
+        output.stop(connection.node)
+        discard(connection)
+
+
+def discard(connection: Connection) -> None:
+    """Hangs up, and waits for the agent to go. A later use starts a new one."""
+    global _connection
+    with _starting:
+        if _connection is connection:
+            _connection = None
+    connection.node.disconnect()
+    if connection.agent is not None:
+        try:
+            connection.agent.wait(config.seconds("stop_timeout"))
+        except subprocess.TimeoutExpired:
+            connection.agent.kill()
+            connection.agent.wait()
+        shutil.rmtree(connection.directory, ignore_errors=True)
+
+
+def _at_exit() -> None:
+    from viceroy._runtime import supervision
+
+    if _parent is None:
+        supervision.exiting()
+        shut_down()
+        supervision.exit_if_faulted()
+
+
+def _forget_in_child() -> None:
+    global _connection, _parent, _starting
+    _parent, _connection = _connection or _parent, None
+    _starting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,60 @@
+"""Marks the methods of an actor class that can be called."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_MARK = "_viceroy_endpoint"
+EXPLICIT_PORT = "+port"
+"""Ends the name of a plain method that `as_endpoint` calls with a port."""
+
+
+@dataclass(frozen=True)
+class Options:
+    explicit_port: bool = False
+    concurrent: bool = False
+
+
+def options_of(method: Any) -> Options | None:
+    found = getattr(method, _MARK, None)
+    return found if isinstance(found, Options) else None
+
+
+def endpoint(
+    method: Callable[..., Any] | None = None,
+    *,
+    propagate: Any = None,
+    explicit_response_port: bool = False,
+    instrument: bool = True,
+) -> Any:
+    """Makes a method callable through its actor's mesh. The actor handles one call at a time.
+
+    With `explicit_response_port`, a `Port` follows `self`, and the caller gets what is sent to it.
+    """
+
+    def mark(function: Callable[..., Any]) -> Callable[..., Any]:
+        setattr(function, _MARK, Options(explicit_response_port))
+        return function
+
+    return mark if method is None else mark(method)
+
+
+def concurrent_endpoint(
+    method: Callable[..., Any] | None = None,
+    *,
+    propagate: Any = None,
+    explicit_response_port: bool = False,
+    instrument: bool = True,
+) -> Any:
+    """Like `endpoint`, but the actor goes on to its next message whenever this one awaits."""
+
+    def mark(function: Callable[..., Any]) -> Callable[..., Any]:
+        if options_of(function) is not None:
+            raise ValueError("@concurrent_endpoint replaces @endpoint; use only one of them")
+        if not inspect.iscoroutinefunction(function):
+            raise ValueError(f"@concurrent_endpoint needs `async def {function.__name__}`")
+        setattr(function, _MARK, Options(explicit_response_port, concurrent=True))
+        return function
+
+    return mark if method is None else mark(method)

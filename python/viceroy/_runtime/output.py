@@ -1,0 +1,151 @@
+"""Shows what procs print, in the controller."""
+
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from viceroy._native import node as native
+from viceroy._native.node import Node
+
+_GATHERING = 0.1
+
+context = 0
+"""The cell that is running. Calls carry it, and their output comes back with it."""
+
+_node: Node | None = None
+_lock = threading.RLock()
+_labels: dict[int, str] = {}
+_window = _GATHERING
+_folding = True
+_in_notebook = False
+filters: dict[int, Callable[[int, int, bytes], bytes]] = {}
+"""By proc mesh: takes a rank, a descriptor and its output, and returns what to show."""
+logged_meshes: dict[int, tuple[str, int]] = {}
+"""The name and size of each proc mesh that this controller has heard of, stopped ones too."""
+
+
+def _write_to_standard_streams(_context: int, stream: str, text: str) -> None:
+    file = getattr(sys, stream)
+    file.write(text)
+    file.flush()
+
+
+_sink: Callable[[int, str, str], None] = _write_to_standard_streams
+
+
+def set_context(number: int) -> None:
+    global context
+    context = number
+
+
+def set_sink(write: Callable[[int, str, str], None]) -> None:
+    """Has `write(context, stream, text)` called, from any thread. Floods are then cut short."""
+    global _sink, _in_notebook
+    _sink, _in_notebook = write, True
+    if _node is not None:
+        _node.limit_output()
+
+
+def introduce(mesh: int, name: str, size: int, labelled: bool) -> None:
+    """A proc mesh is about to start. Unless `labelled`, its output passes unchanged."""
+    logged_meshes[mesh] = (name, size)
+    if labelled or _in_notebook:
+        _label(mesh, name)
+
+
+def _label(mesh: int, name: str) -> None:
+    _labels[mesh] = "" if name == "procs" else f"{name} "
+
+
+def configure(mesh: int, name: str, labelled: bool, window: float | None) -> None:
+    """Equal lines that arrive within `window` seconds are shown once. None shows each."""
+    global _window, _folding
+    flush()
+    if labelled:
+        _label(mesh, name)
+        _window, _folding = max(window or 0, _GATHERING), window is not None
+    else:
+        _labels.pop(mesh, None)
+
+
+def start(node: Node) -> None:
+    global _node
+    _node = node
+    if _in_notebook:
+        node.limit_output()
+    threading.Thread(target=_show, args=(node,), name="viceroy-output", daemon=True).start()
+
+
+def stop(node: Node) -> None:
+    global _node
+    if _node is node:
+        flush()
+        _node = None
+
+
+def _show(node: Node) -> None:
+    news = select.poll()
+    news.register(node.output_fd(), select.POLLIN)
+    while _node is node:
+        if news.poll(5000):
+            time.sleep(_window if _labels else 0.005)
+            flush(unfinished=False)
+
+
+def flush_news() -> None:
+    """So that what a call printed is shown before what its caller prints next."""
+    if _node is not None and _node.has_output():
+        flush()
+
+
+def flush(unfinished: bool = True) -> None:
+    with _lock:
+        if _node is None:
+            return
+        for number, stream, text, mesh, rank in _node.take_output(unfinished, _labels, _folding):
+            try:
+                if mesh in filters:
+                    text = filters[mesh](rank, stream, text)
+                _sink(number, "stdout" if stream == 1 else "stderr", text.decode(errors="replace"))
+            except (OSError, ValueError):
+                continue  # The reader has gone, as with `| head`. The logs still have it.
+
+
+def report(number: int, text: str) -> None:
+    """Writes the runtime's own message, after the output that led to it."""
+    flush()
+    _sink(number, "stderr", text)
+
+
+class Pipes:
+    """A proc's side: marks its output with the cell that it is for."""
+
+    def __init__(self) -> None:
+        self._fds = (os.dup(1), os.dup(2))  # The user may redirect the originals.
+        self._stdout = sys.stdout
+        self._context = 0
+
+    def enter(self, number: int) -> None:
+        if number != self._context:
+            self._context = number
+            native.flush_c_output()
+            for fd in self._fds:
+                os.write(fd, native.context_marker(number))
+
+    def flush(self) -> None:
+        if not self._stdout.closed:
+            self._stdout.flush()
+
+
+pipes: Pipes | None = None
+
+
+def _forget_in_child() -> None:
+    global _node, _lock
+    _node, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

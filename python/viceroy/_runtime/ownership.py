@@ -1,0 +1,98 @@
+"""Which instance of this process owns which meshes. A mesh lives until it or its owner stops."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from viceroy import config
+from viceroy._runtime import hooks, instance, wire
+from viceroy._runtime.instance import Instance
+from viceroy._runtime.targets import Target
+from viceroy._runtime.waiting import Complete, Source
+
+
+@dataclass
+class Owned:
+    target: Target
+    owner: Instance
+    start: Any
+    """What starts it, kept so that a rank can be respawned."""
+    down: set[int] = field(default_factory=set)
+    """Ranks that have ended, or been told to."""
+
+
+owned: dict[int, Owned] = {}
+
+
+def adopt(target: Target, start: Any) -> None:
+    owner = instance.here()
+    owned[target.id] = Owned(target, owner, start)
+    owner.link.post((wire.CONTROL, None, target.id, "list", ""), wire.from_text(target.to_wire()))
+
+
+def everything() -> list[Owned]:
+    return list(owned.values())
+
+
+def entry_of(target: Target, verb: str) -> Owned:
+    entry = owned.get(target.id)
+    if entry is None:
+        raise ValueError(f"cannot {verb} {target.name}: it has been stopped, or another owns it")
+    return entry
+
+
+def begin_stop(target: Target, reason: str, patience: float | None = None) -> list[Source]:
+    """Tells the selected ranks to stop. The sources complete when they have."""
+    hooks.run("stopping", target)
+    link = instance.here().link
+    heading: tuple[int, str, str] = (wire.STOP, "", "")
+    if target.kind == "procs":
+        seconds = config.seconds("stop_timeout") if patience is None else patience
+        heading = (wire.CONTROL, "stop_procs", str(float(seconds)))
+    kind, name, extent = heading
+    why = wire.from_text(f"it was stopped: {reason}")
+    return [
+        link.request((kind, route, target.id, name, extent), why, Complete)
+        for route in target.routes()
+    ]
+
+
+def end_stop(target: Target) -> None:
+    """Forgets a mesh once all of it has stopped, and with procs the actors on them."""
+    entry = owned.get(target.id)
+    if entry is not None:
+        entry.down.update(target.ranks)
+    if target.selection is None or (entry and len(entry.down) == len(entry.target.ranks)):
+        for each in everything():
+            if target.id in (each.target.id, each.target.proc_mesh_id):
+                owned.pop(each.target.id, None)
+        instance.here().link.post((wire.CONTROL, None, target.id, "unlist", ""), (b"", []))
+
+
+def stop(meshes: list[Target], reason: str) -> None:
+    """Actors go first, since their `__cleanup__` may use the procs. A hung one is left behind."""
+    procs = [mesh for mesh in meshes if mesh.kind == "procs"]
+    doomed = {mesh.id for mesh in procs}
+    actors = [mesh for mesh in meshes if mesh.kind == "actors" and mesh.proc_mesh_id not in doomed]
+    link = instance.here().link
+    for group, timeout in ((actors, config.seconds("stop_timeout")), (procs, None)):
+        for source in [source for mesh in group for source in begin_stop(mesh, reason)]:
+            link.take(source, timeout)
+        for mesh in group:
+            end_stop(mesh)
+
+
+def stop_meshes_of(owner: Instance) -> None:
+    stop([each.target for each in everything() if each.owner is owner], "its owner has ended")
+
+
+def stop_everything() -> None:
+    """As this process ends."""
+    from viceroy._runtime import events
+
+    hooks.run("stopping", None)
+    stop_meshes_of(instance.root)
+    events.catch_up()
+
+
+os.register_at_fork(after_in_child=owned.clear)

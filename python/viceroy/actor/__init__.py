@@ -1,0 +1,104 @@
+"""Actors on meshes of processes, with the names and behaviour of `monarch.actor`."""
+
+from typing import Any
+
+from viceroy._runtime import alias as _alias
+from viceroy._runtime import connection as _connection
+from viceroy._runtime.channel import Channel, Port, PortReceiver
+from viceroy._runtime.endpoints import concurrent_endpoint, endpoint
+from viceroy._runtime.errors import ActorError, SupervisionError
+from viceroy._runtime.future import Future
+from viceroy._runtime.instance import Context, Instance, ProcId, Uid, context
+from viceroy._runtime.launch import BootstrapCommand, default_bootstrap_cmd
+from viceroy._runtime.points import Extent, Point
+from viceroy._runtime.supervision import MeshFailure, unhandled_fault_hook
+from viceroy.actor import _logging
+from viceroy.actor._controllers import debug_controller, get_or_spawn_controller
+from viceroy.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
+from viceroy.actor._host_mesh import HostMesh, hosts_from_config, this_host
+from viceroy.actor._interface import Actor
+from viceroy.actor._logging import config
+from viceroy.actor._proc_mesh import ProcMesh, this_proc
+from viceroy.actor._telemetry import get_meter, span, traced
+from viceroy.actor._transport import (
+    ChannelTransport,
+    attach,
+    attach_to_workers,
+    enable_transport,
+    run_worker_loop_forever,
+)
+from viceroy.actor._value_mesh import ValueMesh
+
+__all__ = [
+    "Accumulator",
+    "Actor",
+    "ActorError",
+    "BootstrapCommand",
+    "Channel",
+    "ChannelTransport",
+    "Context",
+    "Endpoint",
+    "Extent",
+    "Future",
+    "HostMesh",
+    "Instance",
+    "MeshFailure",
+    "Point",
+    "Port",
+    "PortReceiver",
+    "ProcId",
+    "ProcMesh",
+    "SupervisionError",
+    "Uid",
+    "ValueMesh",
+    "as_endpoint",
+    "attach",
+    "attach_to_workers",
+    "concurrent_endpoint",
+    "config",
+    "context",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "debug_controller",
+    "default_bootstrap_cmd",
+    "enable_transport",
+    "endpoint",
+    "get_meter",
+    "get_or_spawn_controller",
+    "hosts_from_config",
+    "run_worker_loop_forever",
+    "send",
+    "shutdown_context",
+    "span",
+    "this_host",
+    "this_proc",
+    "traced",
+    "unhandled_fault_hook",
+]
+
+
+def current_rank() -> Point:
+    """This actor's position in the slice that was called."""
+    return context().message_rank
+
+
+def current_size() -> dict[str, int]:
+    """The sizes of the slice that was called."""
+    return dict(context().message_rank.extent)
+
+
+def current_actor_name() -> str:
+    return str(context().actor_instance.actor_id)
+
+
+def shutdown_context() -> Future[None]:
+    """Once waited for, stops every mesh and the agent. It also happens at exit."""
+    return Future(None, lambda _: _connection.shut_down())
+
+
+def __getattr__(name: str) -> Any:
+    return _alias.lacking(__name__, name)
+
+
+_logging.install()

@@ -1,0 +1,131 @@
+"""A mesh of hosts."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from viceroy import config
+from viceroy._native.node import Route
+from viceroy._native.shape import Slice
+from viceroy._runtime import connection, instance, launch, ownership
+from viceroy._runtime.future import Future, Steps, ready
+from viceroy._runtime.launch import BootstrapCommand
+from viceroy._runtime.points import Extent
+from viceroy._runtime.targets import Target
+from viceroy.actor import _superseded
+from viceroy.actor._mesh import Mesh, checked_sizes
+from viceroy.actor._proc_mesh import ProcMesh, owner_id, restart_procs, this_proc
+
+MOST_PROCS_PER_HOST = 4096
+
+
+class HostMesh(Mesh):
+    def __init__(self, labels: tuple[str, ...], hosts: Slice) -> None:
+        self._labels = labels
+        self._ranks = hosts
+        self._python: str | None = None
+
+    def spawn_procs(
+        self,
+        per_host: Mapping[str, int] | None = None,
+        bootstrap: Callable[[], Any] | None = None,
+        name: str | None = None,
+        proc_bind: Sequence[Mapping[str, str]] | None = None,
+        bootstrap_command: BootstrapCommand | None = None,
+    ) -> ProcMesh:
+        """Starts procs on each host, and returns their mesh at once.
+
+        `bootstrap` runs in each before any actor. `proc_bind` has the CPUs of each of a host's."""
+        local = checked_sizes({} if per_host is None else per_host)
+        extent = Extent([*self._labels, *local], [*self._ranks.sizes, *local.values()])
+        count = math.prod(local.values())
+        if count > MOST_PROCS_PER_HOST:
+            raise ValueError(f"{count} procs a host is over the limit of {MOST_PROCS_PER_HOST}")
+        if proc_bind is not None and len(proc_bind) != count:
+            raise ValueError(f"proc_bind has {len(proc_bind)} entries for {count} procs a host")
+        if bootstrap is not None and not callable(bootstrap):
+            raise TypeError(f"bootstrap must be a function, not {bootstrap!r}")
+        command = bootstrap_command or launch.default_bootstrap_cmd()
+        if self._python is not None:
+            command = dataclasses.replace(command, program=self._python)
+
+        owner = instance.here()
+        mesh = owner.link.new_id()
+        ranks = Slice.new_row_major(extent.sizes)
+        route = Route(mesh, self._ranks, count, ranks)
+        target = Target("procs", mesh, name or "procs", (*extent,), route, owner_id(owner))
+        start = launch.describe(target, command, bootstrap, proc_bind or [])
+        owner.link.introduce(target)
+        ownership.adopt(target, start)
+        restart_procs(ownership.owned[mesh], ranks)
+        procs = ProcMesh(target, target.labels, ranks)
+        procs._lease = _superseded.lease(target)
+        return procs
+
+    def with_python_executable(self, python_executable: str) -> Self:
+        """These hosts, with procs that run that interpreter. Viceroy must be installed for it."""
+        other = self._reshaped(self._labels, self._ranks)
+        other._python = os.fspath(python_executable)
+        return other
+
+    @property
+    def initialized(self) -> Future[bool]:
+        return ready(True)
+
+    def stop(self) -> Future[None]:
+        """Once waited for, stops the procs that this process spawned on these hosts."""
+        return Future._of(self._stop())
+
+    def _stop(self) -> Steps[None]:
+        hosts = set(self._ranks.ranks())
+        for entry in ownership.everything():
+            if entry.target.kind == "procs" and entry.owner is instance.here():
+                spans = entry.target.route.spans()
+                part = entry.target.select(
+                    rank for host, *span in spans if host in hosts for rank in range(*span)
+                )
+                yield from ownership.begin_stop(part, "its hosts were stopped")
+                ownership.end_stop(part)
+
+    def shutdown(self) -> Future[None]:
+        """Like `stop`, and then the hosts' agents exit. The controller's own stays."""
+        return Future._of(self._shutdown())
+
+    def _shutdown(self) -> Steps[None]:
+        if connection.current().role != "controller":
+            raise ValueError("only the controller can shut hosts down")
+        yield from self._stop()
+        for host in self._ranks.ranks():
+            connection.current().ask_agent("remove_host", host, "its host was shut down")
+
+    async def sync_workspace(
+        self, workspace: Any, conda: bool = False, auto_reload: bool = False
+    ) -> None:
+        raise NotImplementedError(
+            "Viceroy does not have sync_workspace: its hosts are on the controller's machine, and "
+            "see its files"
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"HostMesh({self.extent})"
+
+
+def this_host() -> HostMesh:
+    """The host that this code runs on. It has no dimensions."""
+    return this_proc().host_mesh
+
+
+def hosts_from_config(name: str) -> HostMesh:
+    """Two hosts that are really this machine, each with an agent of its own."""
+    request = {"count": 2, "timeout": math.ceil(config.seconds("host_timeout"))}
+    first = int(connection.current().ask_agent("add_hosts", 0, json.dumps(request)))
+    return HostMesh(("hosts",), Slice(first, [2], [1]))

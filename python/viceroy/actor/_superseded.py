@@ -1,0 +1,74 @@
+"""Stops the meshes that running a cell again has replaced, so that they free their GPUs.
+
+Names may repeat, and a mesh that nothing refers to may still be at work. So one is stopped only if
+a later cell has spawned its like, and it has never been sent anywhere, and nothing refers to it."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from viceroy._runtime import connection, instance, output, ownership, services, targets
+from viceroy._runtime.targets import Target
+
+
+@dataclass
+class _Record:
+    target: Target
+    cell: int
+    replaced: bool = False
+    reachable: bool = True
+    sent: bool = False
+
+
+_records: dict[int, _Record] = {}
+
+
+class Lease:
+    """Shared by a mesh, its slices and its endpoints."""
+
+    def __init__(self, record: _Record) -> None:
+        self._record = record
+        weakref.finalize(self, _released, record).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._record.sent = True
+        return type(None), ()
+
+
+def lease(target: Target) -> Lease | None:
+    if not output.context or instance.here() is not instance.root:
+        return None
+    for record in list(_records.values()):
+        if record.cell != output.context and _alike(record.target, target):
+            record.replaced = True
+    _records[target.id] = _Record(target, output.context)
+    _sweep_soon()
+    return Lease(_records[target.id])
+
+
+def _alike(old: Target, new: Target) -> bool:
+    return (old.kind, old.name) == (new.kind, new.name)
+
+
+def _released(record: _Record) -> None:
+    record.reachable = False
+    _sweep_soon()
+
+
+def _sweep_soon() -> None:
+    """On a lane, since a finalizer may run in the middle of anything."""
+    if any(map(_unwanted, list(_records.values()))) and connection.active():
+        services.tell_controller(_sweep, lane="superseded")
+
+
+def _unwanted(record: _Record) -> bool:
+    return record.replaced and not record.reachable and not record.sent
+
+
+def _sweep() -> None:
+    for mesh in _records.keys() - ownership.owned.keys():
+        del _records[mesh]
+    unwanted = {mesh: record.target for mesh, record in list(_records.items()) if _unwanted(record)}
+    in_use = {t.proc_mesh_id for t in targets.actor_meshes() if t.id not in unwanted}
+    doomed = [target for target in unwanted.values() if target.id not in in_use]
+    ownership.stop(doomed, "a cell that ran again has replaced it")

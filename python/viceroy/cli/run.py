@@ -1,0 +1,46 @@
+"""`viceroy run`: a controller program, or a torchrun script with one actor a rank."""
+
+import os
+import sys
+from types import TracebackType
+
+import typer
+
+SETTINGS = {
+    "allow_extra_args": True,
+    "allow_interspersed_args": False,
+    "ignore_unknown_options": True,
+    "help_option_names": [],
+}
+
+
+def command(context: typer.Context) -> None:
+    """Run a program in which `import monarch` gives Viceroy, or a torchrun script."""
+    from viceroy._runtime import alias, script
+    from viceroy.spmd import _flags
+
+    options = _flags.parse(context.args)
+    alias.install()
+    if options.is_torchrun:
+        from viceroy.spmd import _torchrun
+
+        raise typer.Exit(_torchrun.launch(options))
+    try:
+        script.run(options.program)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report(error)
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+
+
+def _report(error: BaseException) -> None:
+    """As Python would, from the program's first frame."""
+    from viceroy._runtime import sources, supervision
+
+    if isinstance(error, KeyboardInterrupt) and supervision.ending_for_a_fault():
+        return
+    trace: TracebackType | None = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(sources.PACKAGE + os.sep):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)

@@ -1,0 +1,84 @@
+"""torch.distributed's environment on a proc mesh, with the names of `monarch.spmd`."""
+
+import os
+import socket
+from typing import Any
+
+from viceroy._runtime import script
+from viceroy._runtime.future import Future, Steps
+from viceroy.actor import Actor, ProcMesh, context, endpoint
+
+__all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
+
+
+class _Environment(Actor):
+    """The last dimension of its mesh is the local rank."""
+
+    @endpoint
+    def get_host_port(self, use_ipaddr: Any = None) -> tuple[str, int]:
+        """This host's name, or with an `AddrType` its address, and a port that is free."""
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            port = probe.getsockname()[1]
+        if use_ipaddr is None:
+            return socket.gethostname(), port
+        family = {"IPv4": socket.AF_INET, "IPv6": socket.AF_INET6}.get(use_ipaddr.name, 0)
+        return str(socket.getaddrinfo(socket.gethostname(), None, family)[0][4][0]), port
+
+    @endpoint
+    def setup_env(self, master_addr: str, master_port: int) -> None:
+        point = context().actor_instance.rank
+        world = point.extent.nelements
+        local = (point.extent.sizes or [1])[-1]
+        places = {
+            "": (point.rank, world),
+            "ROLE_": (point.rank, world),
+            "LOCAL_": (point.rank % local, local),
+            "GROUP_": (point.rank // local, world // local),
+        }
+        for prefix, (rank, size) in places.items():
+            os.environ.update({f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(size)})
+        os.environ.update(MASTER_ADDR=master_addr, MASTER_PORT=str(master_port), ROLE_NAME="rank")
+
+
+class SPMDActor(_Environment):
+    """Runs a torchrun script as one rank, on its proc's main thread, as scripts expect."""
+
+    _viceroy_main_thread = True
+
+    @endpoint
+    def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
+        """`script_args` is a path or "-m" and a module, and then the arguments."""
+        self.setup_env(master_addr, master_port)
+        script.run_as_rank(script_args)
+        return True
+
+
+def setup_torch_elastic_env(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: Any = None,
+) -> None:
+    """Sets what `init_process_group` reads in each proc. The master is rank 0 unless given."""
+    Future._of(_set_up(proc_mesh, master_addr, master_port, use_ipaddr)).get()
+
+
+async def setup_torch_elastic_env_async(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: Any = None,
+) -> None:
+    await Future._of(_set_up(proc_mesh, master_addr, master_port, use_ipaddr))
+
+
+def _set_up(procs: ProcMesh, address: str | None, port: int | None, use_ipaddr: Any) -> Steps[None]:
+    if (address is None) != (port is None):
+        raise ValueError("give both master_addr and master_port, or neither")
+    actors = procs.spawn("torch_environment", _Environment)
+    if address is None:
+        first = actors.slice(**dict.fromkeys(procs.sizes, 0))
+        address, port = yield from first.get_host_port.call_one(use_ipaddr)._as_steps()
+    yield from actors.setup_env.call(address, port)._as_steps()
+    yield from actors.stop()._as_steps()

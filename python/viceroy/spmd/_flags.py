@@ -1,0 +1,180 @@
+"""The command line of `viceroy run`, which has torchrun's flags in both their spellings."""
+
+import argparse
+import os
+import shutil
+from dataclasses import dataclass, field
+
+_WITH_VALUE = {
+    "nproc-per-node": "ranks on this node: a number, 'gpu', 'cpu' or 'auto'",
+    "nnodes": "nodes in the job; each runs this command with its own --node-rank",
+    "node-rank": "this node's place in the job",
+    "master-addr": "the address of node 0",
+    "master-port": "the port of rank 0's store; a free one by default",
+    "rdzv-endpoint": "HOST:PORT, in place of --master-addr and --master-port",
+    "rdzv-id": "becomes TORCHELASTIC_RUN_ID",
+    "max-restarts": "how often to start all ranks again after a failure",
+    "role": "becomes ROLE_NAME",
+    "local-addr": "this node's address",
+    "log-dir": "where --redirects and --tee write",
+    "redirects": "send output to files: 1 stdout, 2 stderr, 3 both, or RANK:N,...",
+    "tee": "like --redirects, and show it too",
+    "local-ranks-filter": "show the output of only these local ranks",
+}
+# They tune torchrun's own agent, which Viceroy replaces.
+_IGNORED = (
+    "rdzv-backend",
+    "rdzv-conf",
+    "monitor-interval",
+    "start-method",
+    "logs-specs",
+    "event-log-handler",
+    "signals-to-handle",
+    "shutdown-timeout",
+)
+_REFUSED = ("numa-binding", "duplicate-stdout-filters", "duplicate-stderr-filters")
+_SWITCHES = {
+    "standalone": "one node, on a free port",
+    "run-path": "run the script in the rank's interpreter, as Viceroy always does",
+    "no-python": "the program is not Python; its ranks cannot be debugged",
+    "virtual-local-rank": "each rank sees only its own GPU, and LOCAL_RANK is 0",
+}
+_SHORT = {"redirects": ["-r"], "tee": ["-t"]}
+
+
+@dataclass
+class Options:
+    program: list[str]
+    """A path or "-m" and a module, and then the arguments."""
+    is_torchrun: bool = False
+    per_node: int = 1
+    nodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 0
+    run_id: str = "none"
+    max_restarts: int = 0
+    role: str = "default"
+    no_python: bool = False
+    virtual_local_rank: bool = False
+    log_dir: str | None = None
+    redirects: dict[int, int] = field(default_factory=dict)
+    tee: dict[int, int] = field(default_factory=dict)
+    shown_ranks: set[int] | None = None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="viceroy run",
+        usage="viceroy run [FLAGS] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Runs a controller program. With any of torchrun's flags, runs a torchrun "
+        "script unchanged, with one actor a rank.",
+    )
+
+    def add(name: str, help: str, **settings: object) -> None:
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+        # As in torchrun, PET_NAME in the environment gives a default.
+        default = os.environ.get(f"PET_{name.replace('-', '_').upper()}")
+        parser.add_argument(
+            *_SHORT.get(name, []), *spellings, help=help, default=default, **settings
+        )  # type: ignore[arg-type]
+
+    for name, help in _WITH_VALUE.items():
+        add(name, help, metavar="X")
+    for name in (*_IGNORED, *_REFUSED):
+        add(name, argparse.SUPPRESS)
+    for name, help in _SWITCHES.items():
+        add(name, help, action="store_const", const="1")
+    parser.add_argument("-m", "--module", action="store_true", help="the program is a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse(arguments: list[str]) -> Options:
+    """Exits with status 2 and a message if they are wrong."""
+    parser = _parser()
+    given = {k: v for k, v in vars(parser.parse_args(arguments)).items() if v not in (None, "")}
+    program, is_module = given.pop("program"), given.pop("module")
+    if program[:1] == ["--"]:
+        del program[0]
+    if not program:
+        parser.error("give a script, or -m and a module")
+    if given.get("no_python", "0") != "0":
+        if is_module or not shutil.which(program[0]):
+            parser.error(f"--no-python needs a program to run, and {program[0]} is none")
+    elif not is_module and not os.path.exists(program[0]):
+        parser.error(f"there is no file {program[0]}")
+    options = Options(["-m", *program] if is_module else program, bool(given))
+    try:
+        _fill_in(options, given)
+    except ValueError as error:
+        parser.error(str(error))
+    return options
+
+
+def _fill_in(options: Options, given: dict[str, str]) -> None:
+    def number(name: str, default: int, least: int, most: int = 1 << 30) -> int:
+        text = given.get(name, str(default))
+        if not text.strip().isdecimal() or not least <= int(text) <= most:
+            limit = "" if most == 1 << 30 else f" to {most}"
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} takes a number from {least}{limit}, not {text!r}")
+        return int(text)
+
+    for name in _REFUSED:
+        if name.replace("-", "_") in given:
+            raise ValueError(f"Viceroy does not have torchrun's --{name}")
+    if given.get("nproc_per_node") in ("auto", "cpu", "gpu"):
+        given["nproc_per_node"] = str(_count_devices(given["nproc_per_node"]))
+    least, _, most = given.get("nnodes", "1").partition(":")
+    if most not in ("", least):
+        raise ValueError("an elastic range of nodes is not supported; give --nnodes one number")
+    given["nnodes"] = least
+    if endpoint := given.get("rdzv_endpoint"):
+        host, colon, port = endpoint.rpartition(":")
+        has_port = colon and not endpoint.endswith("]")
+        host, given["master_port"] = (host, port) if has_port else (endpoint, "29400")
+        given["master_addr"] = host.strip("[]")
+
+    options.per_node = number("nproc_per_node", 1, 1, 4096)
+    options.nodes = number("nnodes", 1, 1)
+    if options.nodes > 1 and "node_rank" not in given:
+        raise ValueError("with several nodes, give each its --node-rank, such as $SLURM_NODEID")
+    options.node_rank = number("node_rank", 0, 0, options.nodes - 1)
+    options.master_addr = given.get("master_addr", given.get("local_addr", options.master_addr))
+    options.master_port = number("master_port", 29500 if options.nodes > 1 else 0, 0, 65535)
+    if given.get("standalone", "0") != "0":
+        options.master_addr, options.master_port = given.get("local_addr", "localhost"), 0
+    options.run_id = given.get("rdzv_id", options.run_id)
+    options.max_restarts = number("max_restarts", 0, 0)
+    options.role = given.get("role", options.role)
+    options.no_python = given.get("no_python", "0") != "0"
+    options.virtual_local_rank = given.get("virtual_local_rank", "0") != "0"
+    options.log_dir = given.get("log_dir")
+    options.redirects = _streams("redirects", given.get("redirects", "0"), options.per_node)
+    options.tee = _streams("tee", given.get("tee", "0"), options.per_node)
+    if shown := given.get("local_ranks_filter"):
+        if not all(rank.strip().isdecimal() for rank in shown.split(",")):
+            raise ValueError(f"--local-ranks-filter takes ranks such as 0,1, not {shown!r}")
+        options.shown_ranks = {int(rank) for rank in shown.split(",")}
+
+
+def _count_devices(kind: str) -> int:
+    gpus = 0
+    if kind != "cpu":
+        import torch
+
+        gpus = torch.cuda.device_count()
+    if kind == "gpu" and not gpus:
+        raise ValueError("--nproc-per-node is 'gpu', but torch finds no GPU")
+    return gpus or len(os.sched_getaffinity(0))
+
+
+def _streams(flag: str, text: str, ranks: int) -> dict[int, int]:
+    """Which streams of each local rank: bit 1 is stdout, and bit 2 stderr."""
+    if text in ("0", "1", "2", "3"):
+        return dict.fromkeys(range(ranks), int(text))
+    pairs = [part.strip().partition(":") for part in text.split(",")]
+    if not all(rank.isdecimal() and which in ("0", "1", "2", "3") for rank, _, which in pairs):
+        raise ValueError(f"--{flag} takes 0 to 3, or pairs such as 0:1,1:3, not {text!r}")
+    return {int(rank): int(which) for rank, _, which in pairs}

@@ -1,0 +1,63 @@
+import os
+import queue
+import subprocess
+import sys
+import textwrap
+
+import cloudpickle
+import pytest
+
+import viceroy.actor
+
+
+def pytest_collection_finish(session):
+    # Procs cannot import test modules, so their classes travel like those of a notebook.
+    for module in {item.module for item in session.items if hasattr(item, "module")}:
+        sys.modules.setdefault(module.__name__, module)
+        cloudpickle.register_pickle_by_value(module)
+    if "torch" in sys.modules:
+        import torch._dynamo  # noqa: F401  Optimizers need it, and so the zygote preloads it.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _contained(tmp_path_factory):
+    """A fault does not end the run, and reports do not land in the checkout."""
+    viceroy.actor.unhandled_fault_hook = lambda failure: None
+    os.environ["VICEROY_REPORT_DIR"] = str(tmp_path_factory.mktemp("reports"))
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """The faults that reach the controller during this test."""
+    unhandled = queue.Queue()
+    monkeypatch.setattr(viceroy.actor, "unhandled_fault_hook", unhandled.put)
+    return unhandled
+
+
+@pytest.fixture
+def spawn_procs():
+    """`spawn_procs(4)` or `spawn_procs({"hosts": 2, "gpus": 2})`. They end with the test."""
+    spawned = []
+
+    def spawn(shape=1, on=None, **options):
+        sizes = {"gpus": shape} if isinstance(shape, int) else shape
+        spawned.append((on or viceroy.actor.this_host()).spawn_procs(sizes, **options))
+        return spawned[-1]
+
+    yield spawn
+    for procs in spawned:
+        procs.stop(timeout=0.3).get(60)
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs source with `viceroy run`, and returns the finished process."""
+
+    def run(source, *args, flags=(), **options):
+        (tmp_path / "script.py").write_text(textwrap.dedent(source))
+        command = [sys.executable, "-m", "viceroy", "run", *flags, "script.py", *args]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=240, **options
+        )
+
+    return run
