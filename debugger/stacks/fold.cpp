@@ -35,7 +35,8 @@ bool Folders::is_users(const Frame& frame) const {
 
 void fold(Stack& stack, const Folders& folders) {
   const std::vector<Frame>& frames = stack.frames;
-  std::size_t first = 0;
+  // The zygote, and so the main thread of each proc, starts as `python -c`.
+  std::size_t first = frames.size() > 1 && frames[0].file == "<string>";
   if (stack.kind == Kind::child)
     for (std::size_t index = 0; index < frames.size(); ++index)
       if (frames[index].function == "BaseProcess._bootstrap") first = index + 1;

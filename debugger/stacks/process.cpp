@@ -225,7 +225,7 @@ void Process::read_tasks(const std::vector<PythonThread>& threads) {
     found.stack.name =
         found.number ? "Task-" + std::to_string(found.number) : python_->text(task.name, 200);
     if (found.stack.name.starts_with("Task-"))
-      found.number = std::atol(found.stack.name.c_str() + 5);
+      found.number = std::strtol(found.stack.name.c_str() + 5, nullptr, 10);
     const Address ident = python_->attribute(task.loop, "_thread_id");
     if (ident && python_->type_name(ident) == "int")
       for (const PythonThread& thread : threads)

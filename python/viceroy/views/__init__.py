@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from viceroy._native.shape import describe_ranks, format_ranks
@@ -9,16 +10,41 @@ from viceroy._native.shape import describe_ranks, format_ranks
 if TYPE_CHECKING:
     import jinja2
 
-__all__ = ["Report", "format_bytes", "format_seconds", "render"]
+__all__ = ["Report", "count", "format_bytes", "format_seconds", "name_ranks", "render"]
 
 
-def format_bytes(count: float) -> str:
+def count(number: int, noun: str) -> str:
+    """Such as 1 rank or 2,048 ranks."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 2" or "ranks 0,1,3-7", cut short where scattered ranks would fill lines."""
+    text = describe_ranks(ranks)
+    if len(text) > 60:
+        text = text[: text.rindex(",", 0, 40)] + ",…"
+    return f"{text} ({len(ranks):,})" if len(ranks) > 8 and "," in text else text
+
+
+def _runs(ranks: Sequence[int], span: int, parts: int = 200) -> list[tuple[float, float]]:
+    """Where sorted `ranks` lie among `span`: the left edge and the width of each run, in percent.
+    Runs closer than a part are joined, which bounds their number."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank - runs[-1][1] <= span // parts:
+            runs[-1][1] = rank + 1
+        else:
+            runs.append([rank, rank + 1])
+    return [(round(100 * a / span, 2), round(100 * (b - a) / span, 2)) for a, b in runs]
+
+
+def format_bytes(size: float) -> str:
     """Such as 512 B or 1.5 GiB."""
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+        if size < 1024:
+            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
 
 
 def format_seconds(seconds: float) -> str:
@@ -45,6 +71,8 @@ def _environment() -> "jinja2.Environment":
     environment.filters.update(
         ranks=format_ranks,
         describe_ranks=describe_ranks,
+        name_ranks=name_ranks,
+        runs=_runs,
         bytes=format_bytes,
         seconds=format_seconds,
     )

@@ -1,0 +1,43 @@
+"""What the commands that report on a running controller share."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from viceroy import views
+
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="[MESH] [RANKS]", help="Such as: trainers 0:8:2")
+]
+Controller = Annotated[
+    int | None, typer.Option(metavar="PID", help="Which controller, if several are running.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@contextlib.contextmanager
+def joined(controller: int | None) -> Iterator[None]:
+    """Acts as a guest of the controller. Bad input, or its going away, ends the command."""
+    from viceroy._runtime import connection
+
+    try:
+        connection.join(controller)
+        yield
+    except BrokenPipeError:
+        raise
+    except (
+        connection.NoController,
+        LookupError,
+        ValueError,
+        ConnectionError,
+        TimeoutError,
+    ) as error:
+        typer.echo(f"viceroy: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def show(report: views.Report, as_json: bool) -> None:
+    typer.echo(json.dumps(report.to_json()) if as_json else str(report))

@@ -1,0 +1,24 @@
+from typing import Annotated
+
+import typer
+
+from viceroy.cli._reporting import AsJson, Controller, Words, joined, show
+
+
+def command(
+    target: Words = None,
+    native: Annotated[bool, typer.Option("--native", "-n", help="Add C and C++ frames.")] = False,
+    locals: Annotated[bool, typer.Option("--locals", "-l", help="Add short values.")] = False,
+    all: Annotated[bool, typer.Option("--all", "-a", help="Keep Viceroy's own frames.")] = False,
+    profile: Annotated[
+        float | None,
+        typer.Option("--profile", "-p", metavar="SECONDS", help="Sample, and compare the ranks."),
+    ] = None,
+    controller: Controller = None,
+    as_json: AsJson = False,
+) -> None:
+    """Group ranks by what they are doing, smallest group first."""
+    from viceroy.stacks._command import run
+
+    with joined(controller):
+        show(run(target or [], {}, native, locals, all, profile), as_json)

@@ -1,0 +1,101 @@
+"""Asks agents for a mesh's stacks, makes up for those that they cannot read, and merges it all."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from viceroy._native import stacks as native
+from viceroy._runtime import services
+from viceroy._runtime.targets import Target
+from viceroy.stacks import _self_report, plugin
+
+#: How long a proc has to report on itself, beyond any sampling, before it counts as silent.
+SELF_REPORT_TIMEOUT = 3.0
+
+_GONE = "the proc mesh has been stopped"
+_FORBIDDEN = "the system forbids reading its memory"
+_REPORTED = (
+    f"{_FORBIDDEN}, so it reported on itself, without native frames or child processes. "
+    "Reading needs the right to ptrace, such as CAP_SYS_PTRACE"
+)
+_DUMPED = (
+    f"{_FORBIDDEN} and it did not answer, as when a thread keeps the GIL. Its threads' innermost "
+    "100 frames come from a signal handler"
+)
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Gathered:
+    merged: Json
+    started: float
+    """When the oldest proc started."""
+
+
+def gather(mesh: Target, request: Json, timeout: float) -> Gathered:
+    """Samples if the request has "seconds", and otherwise looks once."""
+    sampling = "seconds" in request
+    # Agents give up on a proc early enough to answer for the rest.
+    request = request | {"mesh": mesh.id if mesh.kind == "actors" else 0, "timeout": timeout * 0.7}
+    service, wait = ("profile", timeout + request["seconds"]) if sampling else ("stacks", timeout)
+
+    parts: list[Json] = []
+    procs: list[Json] = []
+    forbidden: dict[int, Json] = {}
+    started = math.inf
+    for answer in services.ask_agents(mesh, service, request, timeout=wait):
+        if answer.error:
+            procs.append(_unread(list(answer.ranks), f"{answer.host}: {answer.error}"))
+            continue
+        parts.append(answer.value["merged"])
+        procs.append(_unread(sorted({*answer.ranks} - {*answer.value["ranks"]}), _GONE, "dead"))
+        forbidden |= {proc["rank"]: proc for proc in answer.value["forbidden"]}
+        started = min(started, answer.value["started"])
+    if forbidden:
+        procs += _ask_procs(mesh, forbidden, request)
+    whole = {"options": request, "merged": parts, "procs": procs, "compare": sampling}
+    return Gathered(json.loads(native.combine(json.dumps(whole))), started)
+
+
+def _unread(ranks: list[int], why: str, state: str = "no answer") -> Json:
+    return {"ranks": ranks, "state": state, "notes": [why]}
+
+
+def _ask_procs(mesh: Target, forbidden: dict[int, Json], request: Json) -> list[Json]:
+    def proc(rank: int, state: str, stacks: list[Json], note: str, times: int = 1) -> Json:
+        found = {"stacks": stacks, "actor_threads": forbidden[rank]["actor_threads"]}
+        return _unread([rank] * times, note, state) | found
+
+    awake = [rank for rank in sorted(forbidden) if not forbidden[rank]["stopped"]]
+    procs = [_unread(sorted(forbidden.keys() - awake), _FORBIDDEN, "stopped")]
+    if not awake:
+        return procs
+
+    seconds = request.get("seconds", 0)
+    question = (
+        (_self_report.sample, seconds, request["rate"])
+        if seconds
+        else (_self_report.look, request["locals"])
+    )
+    answers = services.gather_on(
+        mesh.select(awake), *question, timeout=seconds + SELF_REPORT_TIMEOUT, lane="stacks"
+    )
+    for rank, answer in answers.items():
+        if isinstance(answer, services.Failure):
+            procs.append(_unread([rank], answer.text, "dead" if answer.dead else "no answer"))
+        else:
+            looks = answer if seconds else [(answer, 1)]
+            procs += [proc(rank, "running", stacks, _REPORTED, times) for stacks, times in looks]
+
+    if silent := [rank for rank in awake if rank not in answers]:
+        dump = {"file": plugin.DUMP_FILE, "signal": plugin.DUMP_SIGNAL.value}
+        for host in services.ask_agents(mesh.select(silent), "stack_dump", dump):
+            if host.error:
+                procs.append(_unread(list(host.ranks), f"{host.host}: {host.error}"))
+            for one in host.value or []:
+                stacks = _self_report.parse_dump(one["text"], one["from"])
+                note = _DUMPED if stacks else f"{_FORBIDDEN}, and it did not answer"
+                procs.append(proc(one["rank"], "no answer", stacks, note))
+    return procs
