@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.completer import provisionalcompleter, rectify_completions
 
-from viceroy.kernel import comms, errors, lifetime, requests
+from viceroy.kernel import comms, errors, lifetime, meshes, requests
 from viceroy.kernel._xeus import Channels, Parent
 from viceroy.kernel.client import Client, to_json
 from viceroy.kernel.event_loop import EventLoop
@@ -30,9 +30,8 @@ class Kernel:
         self.client = Client(channels)
         self.comm_manager = comms.connect(self.client, self)
         self.loop = EventLoop()
-        app = IPKernelApp.instance(extra_extensions=["viceroy.magics"])
-        app.initialize(argv=ipython_options)
-        self.shell = app.shell
+        self._rank_output = meshes.take_control(self.client)
+        self.shell = IPKernelApp.instance().make_shell(ipython_options)
         self.shell.kernel = self
         self.shell.loop_runner = self.loop.run_cell
         self.shell.loop_runner_map["asyncio"] = (self.loop.run_cell, True)
@@ -100,6 +99,7 @@ class Kernel:
             raise TypeError(f"the code to execute must be a string, not {code!r}")
         shell = self.shell
         if not silent:
+            self._rank_output.begin_cell()
             self.client.publish(
                 "execute_input", {"code": code, "execution_count": shell.execution_count}
             )

@@ -2,21 +2,30 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from typing import Any
 
+from IPython.core import page, payloadpage
+from IPython.core.application import BaseIPythonApplication
 from IPython.core.autocall import ZMQExitAutocall
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.shellapp import InteractiveShellApp
 from xeus_python_shell.display import XDisplayHook
-from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 
+from viceroy import magics
+from viceroy._runtime import sources
 from viceroy.kernel import cells, errors, requests
 
 
 class _Compiler(CachingCompiler):  # type: ignore[misc]
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
-        return cells.filename(raw_code)
+        name = cells.filename(raw_code)
+        sources.register(name, transformed_code, f"Cell In[{number}]")
+        return name
 
 
 class _Displays(DisplayPublisher):  # type: ignore[misc]
@@ -41,9 +50,9 @@ class _Displays(DisplayPublisher):  # type: ignore[misc]
 
 
 # Libraries tell a notebook from a terminal by this class's name.
-class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
-    """`kernel` is set once the shell is made."""
-
+class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
+    kernel: Any = None
+    """Set once the profile's startup files have run."""
     shown_error: dict[str, Any] | None = None
     keepkernel_on_exit = False
 
@@ -51,13 +60,19 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
         super().init_instance_attrs()
         self.exiter = ZMQExitAutocall(self)
 
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", page.as_hook(payloadpage.page), 99)
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        if gui not in (None, "inline", "asyncio", "nbagg", "webagg", "ipympl", "widget"):
+            raise UsageError(f"this kernel cannot run the event loop of {gui}")
+
     def get_parent(self) -> dict[str, Any]:
         return requests.current().message
 
     def transform_cell(self, raw_cell: str) -> str:
-        """Keeps the blank lines at the top, so that line numbers are the editor's."""
-        blank = raw_cell[: len(raw_cell) - len(raw_cell.lstrip())].count("\n")
-        return "\n" * blank + str(super().transform_cell(raw_cell))
+        return cells.aligned(raw_cell, super().transform_cell(raw_cell))
 
     def set_next_input(self, text: str, replace: bool = False) -> None:
         self.payload_manager.write_payload(
@@ -83,9 +98,12 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
             error_type, error = KeyboardInterrupt, KeyboardInterrupt()
         if self.InteractiveTB.mode != "Verbose":
             traceback = errors.without_own_frames(traceback)
+            errors.hide_own_frames_in_causes(error)
         return super()._get_exc_info((error_type, error, traceback))
 
     def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:
+        if errors.is_remote(evalue) and self.InteractiveTB.mode != "Verbose":
+            stb = errors.describe_remote(evalue)
         if self.kernel is None:  # In a startup file.
             print(self.InteractiveTB.stb2text(stb), file=sys.stderr)
             return
@@ -93,30 +111,36 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
         self.kernel.client.publish("error", self.shown_error)
 
 
-class IPKernelApp(XPythonShellApp):  # type: ignore[misc]
+class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
     """Reads the user's IPython profile: the files and the section that ipykernel reads."""
 
     name = "ipython-kernel"
 
-    def init_path(self) -> None:
-        """Adds the notebook's folder after the standard library, which its files must not hide."""
+    def make_shell(self, options: list[str]) -> ZMQInteractiveShell:
+        self.initialize(options)
+        # The notebook's folder comes after the standard library, which its files must not hide.
         packages = (place for place, folder in enumerate(sys.path) if folder.endswith("-packages"))
         sys.path.insert(next(packages, len(sys.path)), "")
-
-    def init_shell(self, use_jedi: bool = True) -> None:
         # Where tqdm and others look, to learn that they may draw widgets.
         sys.modules.setdefault("ipykernel.zmqshell", sys.modules[__name__])
-        self.shell = ZMQInteractiveShell.instance(
-            self.config.Completer.get("use_jedi", self.config.IPCompleter.get("use_jedi", True)),
+        if not os.environ.get("MPLBACKEND"):
+            os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+        shell: ZMQInteractiveShell = ZMQInteractiveShell.instance(
             parent=self,
             profile_dir=self.profile_dir,
             ipython_dir=self.ipython_dir,
-            user_ns=self.user_ns,
             compiler_class=_Compiler,
             display_pub_class=_Displays,
             displayhook_class=XDisplayHook,
         )
-        self.shell.configurables.append(self)
+        self.shell = shell
+        shell.configurables.append(self)
+        self.init_gui_pylab()
+        magics.load_ipython_extension(shell)
+        shell.extension_manager.loaded.add(magics.__name__)
+        self.init_extensions()
+        self.init_code()
+        return shell
 
     def init_crash_handler(self) -> None:
         """IPython's would prompt on a terminal that the kernel lacks."""

@@ -1,0 +1,35 @@
+"""Makes the kernel the controller of the notebook's meshes."""
+
+import sys
+
+from viceroy._runtime import alias, output, supervision
+from viceroy.kernel import requests
+from viceroy.kernel.client import Client
+
+
+class RankOutput:
+    """Puts what a rank prints in the cell that called it."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        # By the number that calls carry. 0 is for those made before any cell.
+        self._cells = [requests.latest_cell()]
+        output.set_sink(self._write)
+
+    def begin_cell(self) -> None:
+        self._cells.append(requests.latest_cell())
+        output.set_context(len(self._cells) - 1)
+
+    def _write(self, number: int, stream: str, text: str) -> None:
+        cell = self._cells[number] if 0 < number < len(self._cells) else self._cells[-1]
+        own = getattr(self._client, stream)
+        if cell is self._cells[-1] and (redirected := getattr(sys, stream)) not in (own, None):
+            redirected.write(text)  # As under `%%capture`.
+        else:
+            self._client.write(cell, own.fileno(), text)
+
+
+def take_control(client: Client) -> RankOutput:
+    alias.install()
+    supervision.show_faults()
+    return RankOutput(client)
