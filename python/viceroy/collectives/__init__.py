@@ -13,7 +13,6 @@ from viceroy.collectives.events import (
     subscribe,
     unsubscribe,
 )
-from viceroy.collectives.pauses import set_paused
 
 __all__ = [
     "Collective",
@@ -23,7 +22,6 @@ __all__ = [
     "Subscriber",
     "install",
     "serve",
-    "set_paused",
     "subscribe",
     "unsubscribe",
 ]

@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d as native
 
 from viceroy.collectives import events, watchdog
 from viceroy.collectives.events import Collective, Server
-from viceroy.collectives.pauses import running_time
+from viceroy.debug import pauses
 
 _autograd = torch.autograd.Variable._execution_engine
 _settled_backward = -1
@@ -29,7 +29,7 @@ class Flight:
 
     def __init__(self, collective: Collective) -> None:
         self.collective = collective
-        self.since = running_time()
+        self.since = pauses.clock()
         self.poll: Callable[[], None] | None = None  # Lands it if its device has finished it.
         self._future: Any = None
         self._work: Any = None
@@ -77,7 +77,7 @@ class Flight:
                 return
             self._landed = True
             collective = self.collective
-            collective.group.last_progress = running_time()
+            collective.group.last_progress = pauses.clock()
             for subscriber in events.subscribers:
                 if error is None and not collective.on_device:
                     subscriber.produced(collective)
@@ -109,7 +109,7 @@ class Flight:
         if self._landed:
             return True
         collective = self.collective
-        self.since = running_time()
+        self.since = pauses.clock()
         if timeout:
             collective.timeout = None  # The backend enforces this one.
         for subscriber in events.subscribers:
@@ -142,8 +142,14 @@ class Flight:
         # A blocking collective runs on the current stream, and has no Work.
         end = None if work else _mark_stream()
 
+        reached = False
+
         def poll() -> None:
+            nonlocal reached
             try:
+                if not reached and (reached := start.query()):
+                    for subscriber in events.subscribers:
+                        subscriber.awaited(self.collective)
                 if not (end.query() if end else work.is_completed()):
                     return
             except RuntimeError as error:

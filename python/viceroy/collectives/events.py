@@ -26,7 +26,7 @@ class Group:
     timeout: float | None  # The user's seconds, where Viceroy enforces them.
     address: str | None = None  # Of the store; the world group alone has one.
     issued: int = 0  # Collectives so far, without sends and receives.
-    last_progress: float = 0.0  # On the clock of `pauses.running_time`.
+    last_progress: float = 0.0  # On `pauses.clock`.
     process_group: Callable[[], Any] = lambda: None  # A weak reference.
 
 
@@ -36,7 +36,7 @@ class Collective:
 
     operation: str  # As torch.distributed names it: "all_reduce", "barrier", "send", ...
     group: Group
-    sequence: int  # From 1 in its group; 0 for a send or a receive.
+    sequence: int  # From 1 in its group; 0 for a send, a receive, or once it has been refused.
     inputs: list[Any]  # Tensors that it reads on this rank.
     outputs: list[Any]  # Tensors that it writes on this rank; may be the same ones.
     peer: int | None  # Global rank of the root or the other end. See `Server.serve` for None.
@@ -66,7 +66,7 @@ class Subscriber:
         """On the caller's thread, before the backend sees it: the inputs are intact."""
 
     def awaited(self, collective: Collective) -> None:
-        """On the thread that begins to wait for a deferred collective."""
+        """A thread has begun to wait for a deferred collective, or a stream has reached one."""
 
     def produced(self, collective: Collective) -> None:
         """The outputs hold the result; not called after an error. On any thread, and not always

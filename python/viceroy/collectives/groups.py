@@ -19,7 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from viceroy.collectives import events, operators
 from viceroy.collectives.events import Group, Rendezvous
-from viceroy.collectives.pauses import running_time
+from viceroy.debug import pauses
 
 # TCPStore polls with an int of milliseconds, which overflows at 24 days.
 _LONG = timedelta(days=20)
@@ -172,10 +172,10 @@ def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
             errors.append(error)
 
     assert what.timeout is not None
-    deadline = running_time() + what.timeout
+    deadline = pauses.clock() + what.timeout
     thread = threading.Thread(target=run, name="viceroy-rendezvous", daemon=True)
     thread.start()
-    while thread.is_alive() and (left := deadline - running_time()) > 0:
+    while thread.is_alive() and (left := deadline - pauses.clock()) > 0:
         thread.join(max(left, 0.05))
     if thread.is_alive():
         for subscriber in events.subscribers:

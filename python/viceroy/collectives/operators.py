@@ -48,14 +48,17 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install() -> None:
-    skip = eval_frame._FrameAction.SKIP
     for name, operator in _OPERATORS.items():
-        kernel = _make_kernel(getattr(torch.ops.c10d, name).default, operator)
-        # Or torch.compile would trace the kernel when a collective breaks its graph.
-        eval_frame.set_code_exec_strategy(
-            kernel.__code__, eval_frame._FrameExecStrategy(skip, skip)
-        )
+        kernel = never_compiled(_make_kernel(getattr(torch.ops.c10d, name).default, operator))
         _library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def never_compiled[F: Callable[..., Any]](function: F) -> F:
+    """Keeps torch.compile from tracing a hook that runs where a compiled function breaks its graph.
+    `torch.compiler.disable` would do, but it takes seconds to import."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _tensors(argument: Any) -> list[Any]:
@@ -134,6 +137,9 @@ def _make_kernel(op: Any, operator: _Operator) -> Callable[..., Any]:
                 return (None, work, (args[0], work))[returns]
             result = op.redispatch(keys & _BELOW, *args)
         except BaseException as error:
+            if returns and collective.sequence:  # The backend does not count one that it refuses.
+                collective.group.issued -= 1
+                collective.sequence = 0
             flight.land(error)
             raise
         if returns == 2:

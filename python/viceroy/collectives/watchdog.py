@@ -12,13 +12,13 @@ import torch
 
 from viceroy.collectives import events
 from viceroy.collectives.events import Collective
-from viceroy.collectives.pauses import running_time
+from viceroy.debug import pauses
 
 if TYPE_CHECKING:
     from viceroy.collectives.completion import Flight
 
 _TICK = 0.047  # Seconds. Not round, so that sampling does not fall in step with the program.
-_TICKS_BEFORE_REST = 200
+_TICKS_BEFORE_REST = 1200
 _UNUSED_TAG = 2**30
 
 _flights: dict["Flight", None] = {}
@@ -46,10 +46,10 @@ def flights() -> list["Flight"]:
 
 def _run() -> None:
     while _active.wait():
+        _active.clear()
         for _ in range(_TICKS_BEFORE_REST):
             sleep(_TICK)
             _tick()
-        _active.clear()
         if _flights:
             _active.set()
 
@@ -63,7 +63,7 @@ def _tick() -> None:
         collective = flight.collective
         # Time spent queued behind collectives that did finish does not count.
         since = max(flight.since, collective.group.last_progress if collective.sequence else 0)
-        if collective.timeout is None or running_time() - since < collective.timeout:
+        if collective.timeout is None or pauses.clock() - since < collective.timeout:
             continue
         if flight in _flights:
             for subscriber in events.subscribers:

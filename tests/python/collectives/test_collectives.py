@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from viceroy import collectives
+from viceroy.debug import pauses
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
@@ -206,12 +207,12 @@ def test_the_users_timeout_is_enforced(ranks, wait):
 
 def test_a_pause_does_not_count_towards_a_timeout(ranks):
     def program(rank, join):
-        collectives.set_paused(True)
+        pauses.note(True)
         time.sleep(0.5 * rank)  # The pause itself, five times the timeout.
         join(timeout=0.1)
         time.sleep(0.5 * rank)
         dist.all_reduce(total := torch.ones(1))
-        collectives.set_paused(False)
+        pauses.note(False)
         if rank == 0:
             with pytest.raises(RuntimeError, match="timeout"):
                 dist.barrier()

@@ -1,0 +1,130 @@
+// Reads what diagnosis needs of each proc, from outside it. The request gives "depth", the most
+// entries to take from a ring, and "stacks", the options to read those with, or null.
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "actor/status.hpp"
+#include "diagnose/json.hpp"
+#include "host/service.hpp"
+#include "stacks/json.hpp"
+#include "stacks/procfs.hpp"
+
+namespace viceroy::agent {
+namespace {
+using nlohmann::json;
+namespace fs = std::filesystem;
+
+constexpr std::size_t kLongestCrashReport = 256 << 10;
+
+std::string contents(const fs::path& path) {
+  std::ifstream file(path);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+/// JSON takes only UTF-8, and a dying process writes anything.
+json text(const std::string& bytes) {
+  return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+/// The number after `label` in a file of /proc, or 0.
+long counter(const fs::path& path, std::string_view label) {
+  std::ifstream file(path);
+  std::string word;
+  while (file >> word && word != label) continue;
+  long value = 0;
+  file >> value;
+  return value;
+}
+
+long oom_kills() { return counter("/proc/vmstat", "oom_kill"); }
+const long oom_kills_at_start = oom_kills();
+
+json read_ledger(const fs::path& directory, std::size_t depth) {
+  json ledger;
+  for (const char* ring : {"collectives", "calls", "samples"})
+    ledger[ring] = ledger::read_ring(directory / "ledger" / ring, depth);
+  for (const char* ring : {"groups", "other_groups", "errors", "alarms"})
+    ledger[ring] = ledger::read_ring(directory / "ledger" / ring, SIZE_MAX);
+  // Last, since an entry is written after the definitions that it refers to.
+  ledger["definitions"] = text(contents(directory / "ledger" / "definitions"));
+  return ledger;
+}
+
+json read_actors(const fs::path& directory) {
+  json actors = json::array();
+  for (const actor::ActorStatus& status : actor::read_status(directory)) {
+    const std::size_t listed = std::min(status.unanswered, status.unanswered_ranks.size());
+    actors.push_back({{"mesh_id", status.mesh},
+                      {"mesh", text(std::string(status.name.view()))},
+                      {"rank", status.rank},
+                      {"thread_id", status.thread},
+                      {"endpoint", text(std::string(status.endpoint.view()))},
+                      {"since", status.since},
+                      {"done", status.done},
+                      {"awaited_mesh", status.awaited_mesh},
+                      {"awaited_procs", status.awaited_procs},
+                      {"awaited_endpoint", text(std::string(status.awaited_endpoint.view()))},
+                      {"unanswered", std::span(status.unanswered_ranks).first(listed)}});
+  }
+  return actors;
+}
+
+json read_death(const host::ProcView& proc) {
+  std::error_code unknown;
+  const fs::space_info shared_memory = fs::space("/dev/shm", unknown);
+  return {{"signal", proc.exit->signal},
+          {"code", proc.exit->code},
+          {"time", proc.exit->time},
+          {"peak_memory", proc.exit->peak_memory},
+          {"last_output", text(proc.exit->last_output)},
+          {"oom_killer", oom_kills() > oom_kills_at_start},
+          {"shared_memory_free", unknown ? -1 : static_cast<long>(shared_memory.available)},
+          {"report", text(contents(proc.directory / "crash").substr(0, kLongestCrashReport))}};
+}
+
+/// Adds the stacks, and counters that tell by their change whether anything moves.
+void add_stacks(json& reading, const stacks::ProcStacks& proc) {
+  reading["stacks"] = proc;
+  std::set<pid_t> processes;
+  for (std::size_t index = 0; index < proc.stacks.size(); ++index) {
+    const stacks::Stack& stack = proc.stacks[index];
+    processes.insert(stack.pid);
+    if (stack.frames.empty() || stack.tid == 0) continue;
+    const fs::path task =
+        fs::path("/proc") / std::to_string(stack.pid) / "task" / std::to_string(stack.tid);
+    reading["stacks"]["stacks"][index]["sleeps"] =
+        counter(task / "status", "voluntary_ctxt_switches:");
+  }
+  double cpu_seconds = 0;
+  for (const pid_t pid : processes)
+    if (const auto stat = stacks::read_stat(pid)) cpu_seconds += stat->cpu_seconds;
+  reading["cpu_seconds"] = cpu_seconds;
+}
+
+json read_all(const json& request, const std::vector<host::ProcView>& procs) {
+  json readings = json::array();
+  std::vector<pid_t> living;
+  std::vector<std::size_t> reading_of;
+  for (const host::ProcView& proc : procs) {
+    if (proc.pid == 0) continue;
+    if (!proc.exit) {
+      living.push_back(proc.pid);
+      reading_of.push_back(readings.size());
+    }
+    readings.push_back({{"rank", proc.rank},
+                        {"ledger", read_ledger(proc.directory, request.at("depth"))},
+                        {"actors", read_actors(proc.directory)},
+                        {"death", proc.exit ? read_death(proc) : json()},
+                        {"now", ledger::seconds_since_epoch()}});
+  }
+  if (request.at("stacks").is_null()) return readings;
+  const auto all = stacks::read_procs(living, request.at("stacks").get<stacks::Options>());
+  for (std::size_t index = 0; index < all.size(); ++index)
+    add_stacks(readings[reading_of[index]], all[index]);
+  return readings;
+}
+
+const bool offered = host::offer("ledger", read_all);
+}  // namespace
+}  // namespace viceroy::agent

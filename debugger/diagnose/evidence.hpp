@@ -1,0 +1,151 @@
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ledger/ring.hpp"
+#include "shape/rank_set.hpp"
+
+// Everything that is known of a job at one moment. Diagnosis is a function of this value alone.
+namespace viceroy::diagnose {
+using ledger::Entry;
+using ledger::State;
+using shape::Rank;
+using shape::RankSet;
+
+/// What a line does, as far as its source tells.
+enum class Doing : std::uint8_t {
+  other,
+  sleeping,
+  pacing,   // It sleeps in a loop that has an end of its own.
+  polling,  // It is in a loop that only waits for something outside it.
+  locking,
+  loading,  // It waits for a DataLoader's workers.
+};
+
+struct Frame {
+  std::string place;  // "train.py:14"
+  std::string function;
+  std::string source;
+  bool users = true;  // Not a library's.
+  Doing doing = Doing::other;
+  std::string guard;               // An enclosing `if` that tests the rank and has no `else`.
+  std::vector<std::string> loops;  // The places of the enclosing loops.
+};
+
+/// Where a collective was called from.
+struct Site {
+  std::vector<Frame> frames;  // The user's, innermost first.
+  std::string module;         // The one that FSDP gathers or reduces.
+  bool stand_in = false;      // DDP's Join answers for a rank that has run out of data.
+};
+
+struct Group {
+  std::string name;  // torch's, or "world", which is also the rendezvous that leads to it.
+  RankSet ranks;     // Global ranks.
+  std::string address;
+  Rank world_size = 0;
+  double timeout = 0;  // 0 if unknown.
+};
+
+/// A thread, watched for a moment.
+struct Thread {
+  std::vector<Frame> frames;        // Outermost first.
+  std::vector<std::string> native;  // Innermost first.
+  bool holds_gil = false;
+  bool stirred = false;  // It ran or woke.
+};
+
+struct Child {
+  int pid = 0;
+  Thread thread;
+};
+
+/// A call to other actors that is not yet answered.
+struct Call {
+  std::uint64_t mesh_id = 0;
+  std::string method;
+  RankSet ranks;
+  double seconds = 0;
+};
+
+struct Actor {
+  std::uint64_t mesh_id = 0;
+  std::string mesh;
+  Rank rank = 0;
+  int thread_id = 0;
+  std::string endpoint;  // Empty while idle.
+  double seconds = 0;    // In that endpoint.
+  Thread thread;
+  std::optional<Call> call;
+};
+
+struct Death {
+  int signal = 0;
+  int code = 0;
+  double time = 0;
+  long peak_memory = 0;
+  bool oom_killer = false;       // It has killed on this host since the agent started.
+  long shared_memory_free = -1;  // In /dev/shm, now; -1 if unknown.
+  std::string last_output;
+  std::vector<Frame> frames;        // Outermost first.
+  std::vector<std::string> native;  // Innermost first.
+};
+
+struct Pause {
+  std::string mesh;
+  Rank rank = 0;
+  std::string place;
+  double seconds = 0;
+};
+
+/// A parameter of a model that is meant to be the same on other ranks.
+struct Parameter {
+  std::string name;
+  std::string shard;  // Only equal shards are compared.
+  std::string digest;
+  double norm = 0;  // -1 if it is not finite.
+};
+
+/// The rings of a proc's ledger, oldest first. `subject` and `site` index the tables of the
+/// `Evidence`, where 0 is unknown.
+struct Ledger {
+  /// A send or a receive has its tag for a sequence number.
+  std::vector<Entry> collectives;
+  /// The making of each group. `peer` is the proc's global rank, and `sequence` counts the
+  /// collectives that it has issued there.
+  std::vector<Entry> groups;
+  std::vector<Entry> calls;
+  std::vector<Entry> samples;  // Where the communicating thread was, at even intervals.
+  std::vector<Entry> errors;   // Named "caught" or "raised".
+  /// Named "NaN" or "infinity", for the first of a run of such inputs, or "device".
+  std::vector<Entry> alarms;
+};
+
+struct Proc {
+  std::string mesh;  // With `rank`, what the user calls it.
+  Rank rank = 0;
+  std::uint64_t proc_mesh_id = 0;
+  std::string host;
+  double now = 0;           // On its host's clock.
+  std::string unreachable;  // Why its agent said nothing, if so.
+  bool frozen = false;
+  bool computing = false;  // It, or a process that it started, uses a CPU.
+  std::optional<Death> death;
+  std::optional<Pause> pause;
+  std::vector<Actor> actors;
+  std::vector<Child> children;
+  Ledger ledger;
+  std::vector<Parameter> replica;
+};
+
+struct Evidence {
+  std::string focus;  // The mesh whose ranks need no name.
+  /// A shorter wait is the ordinary give and take of a job.
+  double patience = 1.5;
+  std::vector<Site> sites{{}};
+  std::vector<Group> groups{{}};
+  std::vector<Proc> procs;
+};
+}  // namespace viceroy::diagnose

@@ -1,0 +1,142 @@
+#include "diagnose/job.hpp"
+
+#include <ranges>
+#include <set>
+
+namespace viceroy::diagnose {
+const Entry* Member::find(std::uint64_t sequence) const {
+  const auto found = collectives.find(sequence);
+  return found == collectives.end() ? nullptr : found->second;
+}
+
+Procs Team::procs() const {
+  Procs procs;
+  for (const auto& [rank, member] : members) procs.push_back(member.proc);
+  return procs;
+}
+
+Job::Job(const Evidence& evidence) : evidence_(&evidence) {
+  find_worlds();
+  for (auto& [key, world] : worlds_) presume_members(world);
+  for (const auto& [proc, world] : world_of_) join_teams(*proc, *world);
+}
+
+void Job::find_worlds() {
+  std::map<std::string, Procs> meetings;
+  for (const Proc& proc : procs()) {
+    if (proc.ledger.groups.empty()) continue;
+    const Group& latest = group(proc.ledger.groups.back());
+    meetings[meeting_point(latest) + '/' + std::to_string(latest.world_size)].push_back(&proc);
+  }
+  for (const auto& [meeting, procs] : meetings) {
+    // A rank that is taken twice means separate jobs that use the same port on different hosts.
+    std::set<Rank> ranks;
+    for (const Proc* proc : procs) ranks.insert(proc->ledger.groups.back().peer);
+    for (const Proc* proc : procs) {
+      const Entry& latest = proc->ledger.groups.back();
+      const std::string apart = '/' + std::to_string(proc->proc_mesh_id) + group(latest).address;
+      World& world = worlds_[ranks.size() == procs.size() ? meeting : meeting + apart];
+      if (world.try_emplace(latest.peer, proc).second) world_of_[proc] = &world;
+    }
+  }
+}
+
+void Job::presume_members(World& world) {
+  const auto [known_rank, known] = *world.begin();
+  const Rank size = group(known->ledger.groups.back()).world_size;
+  if (std::ssize(world) >= size) return;
+  for (const Proc& proc : procs()) {
+    const Rank rank = proc.rank - known->rank + known_rank;
+    if (proc.proc_mesh_id != known->proc_mesh_id || world_of_.contains(&proc)) continue;
+    if (rank >= 0 && rank < size && world.try_emplace(rank, &proc).second)
+      world_of_[&proc] = &world;
+  }
+}
+
+void Job::join_teams(const Proc& proc, const World& world) {
+  std::map<std::uint32_t, Member*> member_in;
+  for (const Entry& making : proc.ledger.groups) {
+    const Group& made = group(making);
+    if (!made.ranks.contains(making.peer)) continue;
+    const auto [found, added] = teams_.try_emplace({&world, made.name, made.ranks});
+    Team& team = found->second;
+    if (added) {
+      team = {&made, &world, {}};
+      for (const Rank rank : made.ranks.ranks())
+        if (world.contains(rank)) team.members[rank].proc = world.at(rank);
+    }
+    team_of_subject_[{&world, making.subject}] = &team;
+    member_in[making.subject] =
+        &(team.members[making.peer] = {&proc, &making, making.sequence, {}});
+  }
+  for (const Entry& entry : proc.ledger.collectives) {
+    if (is_transfer(entry) || entry.state == State::refused) continue;
+    if (!member_in.contains(entry.subject)) continue;
+    Member& member = *member_in[entry.subject];
+    member.collectives[entry.sequence] = &entry;
+    if (entry.state == State::issued) member.entered = std::min(member.entered, entry.sequence - 1);
+  }
+}
+
+const World* Job::world_of(const Proc& proc) const {
+  const auto found = world_of_.find(&proc);
+  return found == world_of_.end() ? nullptr : found->second;
+}
+
+const Team* Job::team_of(const Proc& proc, const Entry& entry) const {
+  const auto found = team_of_subject_.find({world_of(proc), entry.subject});
+  return found == team_of_subject_.end() ? nullptr : found->second;
+}
+
+std::vector<const Team*> Job::teams() const {
+  std::vector<const Team*> all;
+  all.reserve(teams_.size());
+  for (const auto& [key, team] : teams_) all.push_back(&team);
+  return all;
+}
+
+std::string meeting_point(const Group& group) {
+  return group.address.substr(group.address.rfind(':') + 1);
+}
+
+bool is_transfer(const Entry& entry) {
+  return entry.name.view() == "send" || entry.name.view() == "recv";
+}
+
+bool synchronises(const Entry& entry) { return entry.peer < 0 && !is_transfer(entry); }
+
+bool is_lost(const Proc& proc) {
+  const auto lost_device = [](const Entry& alarm) { return alarm.name.view() == "device"; };
+  return proc.death || proc.frozen || proc.pause || !proc.unreachable.empty() ||
+         std::ranges::any_of(proc.ledger.alarms, lost_device);
+}
+
+const Actor* worker_of(const Proc& proc) {
+  const Actor* worker = nullptr;
+  for (const auto* ring : {&proc.ledger.collectives, &proc.ledger.groups}) {
+    for (const Entry& entry : std::views::reverse(*ring)) {
+      const auto found = std::ranges::find(proc.actors, entry.thread, &Actor::thread_id);
+      if (found == proc.actors.end()) continue;
+      // One that only set the group up may have handed over to another.
+      if (ring == &proc.ledger.collectives || !found->endpoint.empty()) return &*found;
+    }
+  }
+  for (const Actor& actor : proc.actors)
+    if (worker == nullptr || !actor.endpoint.empty()) worker = &actor;
+  return worker;
+}
+
+bool is_pipeline(const Team& team) {
+  bool transfers = false;
+  std::set<std::set<std::pair<std::uint32_t, std::string_view>>> programs;
+  for (const auto& [rank, member] : team.members) {
+    decltype(programs)::value_type program;
+    for (const Entry& entry : member.proc->ledger.collectives) {
+      program.emplace(entry.site, entry.name.view());
+      transfers |= is_transfer(entry);
+    }
+    programs.insert(std::move(program));
+  }
+  return transfers && programs.size() > 1;
+}
+}  // namespace viceroy::diagnose

@@ -1,0 +1,163 @@
+#include <csignal>
+#include <optional>
+#include <set>
+
+#include "diagnose/activity.hpp"
+#include "diagnose/detectors.hpp"
+#include "diagnose/words.hpp"
+
+namespace viceroy::diagnose {
+namespace {
+using Sides = std::vector<Side<Act>>;
+
+/// Where the histories of a group part.
+struct Parting {
+  const Team* team;
+  Sides sides;
+  bool only_lines;  // The backend saw nothing wrong.
+
+  const Entry& entry(std::size_t side) const { return *sides[side][0].entry; }
+};
+
+bool is_root(const Act& act) { return act.entry->peer == act.proc->ledger.groups.back().peer; }
+
+/// Whether the proc of `act` has made a collective from the site of `other`, in the same role.
+bool also_uses(const Act& act, const Act& other) {
+  return std::ranges::any_of(act.proc->ledger.collectives, [&](const Entry& entry) {
+    return entry.site == other.entry->site && entry.subject == act.entry->subject &&
+           is_root({act.proc, &entry}) == is_root(act);
+  });
+}
+
+/// Whether collectives that look alike, but come from two sites, are not meant to be a pair.
+bool are_strangers(const Job& job, const Team& team, const Act& one, const Act& other) {
+  const Site& first = job.site(*one.entry);
+  const Site& second = job.site(*other.entry);
+  if (first.frames.empty() || second.frames.empty() || first.stand_in || second.stand_in)
+    return false;
+  if (one.entry->name.view().ends_with("barrier")) return false;
+  if (also_uses(one, other) || also_uses(other, one)) return true;
+  // Each keeps to its own line. That is how ranks with different roles are written.
+  return first.frames[0].place != second.frames[0].place && !is_root(one) && !is_root(other) &&
+         one.proc->proc_mesh_id == other.proc->proc_mesh_id && !is_pipeline(team);
+}
+
+std::optional<Parting> first_parting(const Job& job, const Team& team) {
+  std::map<std::uint64_t, std::vector<Act>> rounds;
+  for (const auto& [rank, member] : team.members)
+    for (const auto& [sequence, entry] : member.collectives)
+      rounds[sequence].push_back({member.proc, entry});
+  std::set<std::pair<std::uint32_t, std::uint32_t>> cleared;
+  for (const auto& [sequence, acts] : rounds) {
+    Sides sides = take_sides(acts, [&](const Act& act) {
+      const Entry& entry = *act.entry;
+      return std::tuple(entry.name.view(), entry.detail.view(), entry.peer,
+                        std::string_view(job.site(entry).module));
+    });
+    if (sides.size() > 1) return Parting{&team, std::move(sides), false};
+    sides = take_sides(acts, [](const Act& act) { return act.entry->site; });
+    for (std::size_t side = 1; side < sides.size(); ++side)
+      if (cleared.emplace(sides[0][0].entry->site, sides[side][0].entry->site).second &&
+          are_strangers(job, team, sides[0][0], sides[side][0]))
+        return Parting{&team, std::move(sides), true};
+  }
+  return std::nullopt;
+}
+
+std::string describe_side(const Job& job, const Parting& parting, std::size_t side) {
+  const Entry& entry = parting.entry(side);
+  const Site& site = job.site(entry);
+  const Site& rival = job.site(parting.entry(side == 0 ? 1 : 0));
+  std::string text = cat(who(job, procs_of(parting.sides[side])), " called ", entry.name.view());
+  if (!entry.detail.view().empty()) text += cat(" of ", entry.detail.view());
+  if (entry.peer >= 0) text += " with root " + who(job, parting.team->world, entry.peer);
+  if (!site.module.empty()) text += " for module " + site.module;
+  text += at(site);
+  // Through a shared helper, it is the callers that differ.
+  const auto differing =
+      std::ranges::mismatch(site.frames, rival.frames, {}, &Frame::place, &Frame::place).in1;
+  if (differing != site.frames.begin() && differing != site.frames.end())
+    text += " from " + line(*differing);
+  return text;
+}
+
+/// Why the odd ranks made another collective instead of this one, where the evidence says that they
+/// left it out or slipped an extra one in. Empty where they only made it wrongly.
+std::string omission(const Job& job, const Parting& parting) {
+  const Act& odd = parting.sides[1][0];
+  const Act& usual = parting.sides[0][0];
+  const Site& odd_site = job.site(*odd.entry);
+  const Site& usual_site = job.site(*usual.entry);
+  if (odd.entry->site == usual.entry->site || odd_site.module != usual_site.module) return "";
+  if (std::string error = describe_error(job, *odd.proc, *usual.proc);
+      error.starts_with(" It caught"))
+    return error;
+  if (parting.only_lines) return "";
+  std::set<std::string> loops;
+  for (const Frame& frame : odd_site.frames) {
+    const auto shared = [&](const Frame& other) { return other.guard == frame.guard; };
+    if (!frame.guard.empty() && std::ranges::none_of(usual_site.frames, shared))
+      return cat(" The first is under `", frame.guard, "`, so the others never enter it.");
+    loops.insert(frame.loops.begin(), frame.loops.end());
+  }
+  for (const Frame& frame : usual_site.frames)
+    for (const std::string& loop : frame.loops)
+      if (!loops.contains(loop) && also_uses(odd, usual))
+        return cat(" ",
+                   sentence(cat(who(job, procs_of(parting.sides[1])), " left the loop at ", loop,
+                                " early, after ", count(odd.entry->sequence - 1, "collective"))));
+  return "";
+}
+
+Order urgency(const Job& job, const Parting& parting) {
+  Order order = Order::past_mismatch;
+  for (const auto& [rank, member] : parting.team->members) {
+    const Proc& proc = *member.proc;
+    for (const Entry& entry : proc.ledger.collectives) {
+      if (entry.state != State::waiting && entry.state != State::failed) continue;
+      if (proc.death && proc.death->signal == SIGABRT) return Order::fatal_mismatch;
+      if (entry.state == State::failed || proc.now - entry.begun >= job.evidence().patience)
+        order = Order::hanging_mismatch;
+    }
+  }
+  return order;
+}
+
+Finding report(const Job& job, Parting parting) {
+  std::string reason = parting.sides.size() == 2 ? omission(job, parting) : "";
+  if (reason.empty() && parting.sides.size() == 2 && !has_majority(parting.sides)) {
+    std::swap(parting.sides[0], parting.sides[1]);
+    reason = omission(job, parting);
+    if (reason.empty()) std::swap(parting.sides[0], parting.sides[1]);
+  }
+  std::vector<std::string> clauses;
+  for (std::size_t side = 1; side <= parting.sides.size(); ++side)
+    clauses.push_back(describe_side(job, parting, side % parting.sides.size()));
+  const bool blames = !reason.empty() || has_majority(parting.sides);
+  Procs world;
+  for (const auto& [rank, proc] : *parting.team->world) world.push_back(proc);
+  return {
+      reason.empty() ? Kind::collective_mismatch : Kind::missing_from_collective,
+      urgency(job, parting), reason.empty() ? odd_ones(parting.sides) : procs_of(parting.sides[1]),
+      world,
+      cat("At collective #", parting.entry(0).sequence, " of ", name_of(job, *parting.team), ", ",
+          clauses[0], ", but ", join({clauses.begin() + 1, clauses.end()}, ", and ", 4), ".",
+          reason, parting.only_lines ? " The sizes agree, so they were paired with no error." : "",
+          blames ? "" : " Neither side is a majority.")};
+}
+}  // namespace
+
+Findings find_mismatches(const Job& job) {
+  // One slip shifts everything after it, in other groups too.
+  std::map<const World*, Parting> earliest;
+  for (const Team* team : job.teams()) {
+    const std::optional<Parting> parting = first_parting(job, *team);
+    if (!parting) continue;
+    const auto [found, added] = earliest.try_emplace(team->world, *parting);
+    if (parting->entry(0).begun < found->second.entry(0).begun) found->second = *parting;
+  }
+  Findings findings;
+  for (const auto& [world, parting] : earliest) findings.push_back(report(job, parting));
+  return findings;
+}
+}  // namespace viceroy::diagnose

@@ -1,0 +1,125 @@
+#include "diagnose/words.hpp"
+
+#include <array>
+#include <cctype>
+#include <cmath>
+#include <cstdio>
+#include <ranges>
+#include <set>
+
+namespace viceroy::diagnose {
+namespace {
+constexpr std::size_t kFramesShown = 8;
+
+std::string decimal(double value, const char* unit) {
+  std::array<char, 48> text{};
+  std::snprintf(text.data(), text.size(), "%.*f %s", value < 10 ? 1 : 0, value, unit);
+  return text.data();
+}
+}  // namespace
+
+std::string join(const std::vector<std::string>& parts, std::string_view between,
+                 std::size_t most) {
+  std::string text;
+  for (std::size_t index = 0; index < std::min(parts.size(), most); ++index)
+    text += cat(index == 0 ? "" : between, parts[index]);
+  return parts.size() > most ? cat(text, between, "and ", parts.size() - most, " more") : text;
+}
+
+std::string sentence(std::string clause) {
+  if (!clause.empty()) clause[0] = static_cast<char>(std::toupper(clause[0]));
+  return clause + '.';
+}
+
+std::string block(std::string_view heading, const std::vector<std::string>& lines) {
+  return cat(heading, ":\n  ", join(lines, "\n  ", lines.size()));
+}
+
+std::string duration(double seconds) {
+  if (seconds < 1) return decimal(seconds * 1000, "ms");
+  if (seconds < 120) return decimal(seconds, "s");
+  return seconds < 7200 ? decimal(seconds / 60, "min") : decimal(seconds / 3600, "h");
+}
+
+std::string percent(double share) { return cat(std::lround(share * 100), "%"); }
+
+std::string size(long bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? decimal(mebibytes, "MiB") : decimal(mebibytes / 1024, "GiB");
+}
+
+std::string count(std::uint64_t number, std::string_view noun) {
+  return cat(number, " ", noun, number == 1 ? "" : "s");
+}
+
+std::string who(const Job& job, const Procs& procs) {
+  std::map<std::string, RankSet> meshes;
+  for (const Proc* proc : procs) meshes[proc->mesh].insert(proc->rank);
+  std::vector<std::string> parts;
+  parts.reserve(meshes.size());
+  for (const auto& [mesh, ranks] : meshes)
+    parts.push_back(ranks.describe() + (mesh == job.evidence().focus ? "" : " of " + mesh));
+  return parts.empty() ? "no rank" : join(parts, " and ");
+}
+
+std::string who(const Job& job, const Procs& procs, std::string_view one, std::string_view many) {
+  return cat(who(job, procs), " ", std::set(procs.begin(), procs.end()).size() > 1 ? many : one);
+}
+
+std::string who(const Job& job, const World* world, Rank global_rank) {
+  if (world != nullptr && world->contains(global_rank)) return who(job, {world->at(global_rank)});
+  return global_rank < 0 ? "any rank" : cat("global rank ", global_rank);
+}
+
+std::string line(const Frame& frame) {
+  return frame.source.empty() ? cat(frame.place, " in ", frame.function)
+                              : cat(frame.place, " (`", frame.source, "`)");
+}
+
+std::string at(const Site& site) {
+  return site.frames.empty() ? "" : " at " + line(site.frames[0]);
+}
+
+const Frame* users_frame(const std::vector<Frame>& stack) {
+  for (const Frame& frame : std::views::reverse(stack))
+    if (frame.users) return &frame;
+  return stack.empty() ? nullptr : &stack.back();
+}
+
+std::string at(const std::vector<Frame>& stack) {
+  const Frame* frame = users_frame(stack);
+  if (frame == nullptr) return "";
+  return cat(" at ", line(*frame), frame == &stack.back() ? "" : ", in " + stack.back().function);
+}
+
+std::string trace(std::string_view heading, const std::vector<Frame>& stack,
+                  const std::vector<std::string>& native) {
+  std::vector<std::string> lines;
+  const Frame* first_shown = users_frame(stack);
+  for (std::size_t depth = 0; depth < stack.size(); ++depth) {
+    const Frame& frame = stack[depth];
+    if (stack.size() - depth > kFramesShown && &frame != first_shown) continue;
+    lines.push_back(cat(frame.place, " in ", frame.function,
+                        frame.users && !frame.source.empty() ? ": " + frame.source : ""));
+  }
+  for (const std::string& frame : native | std::views::take(kFramesShown) | std::views::reverse)
+    lines.push_back(frame + " [native]");
+  return block(heading, lines);
+}
+
+std::string name_of(const Job& job, const Team& team) {
+  if (team.group->name == "world") return "the world group";
+  return "the group of " + who(job, team.procs());
+}
+
+std::string name_of(const Job& job, const Act& act) {
+  const Entry& entry = *act.entry;
+  const std::string_view name = entry.name.view();
+  if (is_transfer(entry))
+    return cat(name, name == "send" ? " to " : " from ",
+               who(job, job.world_of(*act.proc), entry.peer));
+  const Team* team = job.team_of(*act.proc, entry);
+  if (team == nullptr || name == "init_process_group" || name == "new_group") return cat(name);
+  return cat(name, " #", entry.sequence, " of ", name_of(job, *team));
+}
+}  // namespace viceroy::diagnose

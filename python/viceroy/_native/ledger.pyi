@@ -1,0 +1,40 @@
+from os import PathLike
+
+ISSUED: int
+WAITING: int
+FINISHED: int
+FAILED: int
+REFUSED: int
+FLOAT16: int
+BFLOAT16: int
+FLOAT32: int
+FLOAT64: int
+INFINITE: int
+NAN: int
+MOST_SCANNED: int
+
+class Ring:
+    def __init__(self, path: str | PathLike[str], capacity: int, /) -> None: ...
+    def add(
+        self,
+        name: str,
+        state: int,
+        site: int = 0,
+        detail: str | bytes = "",
+        subject: int = 0,
+        sequence: int = 0,
+        peer: int = -1,
+        step: int = 0,
+        starved: float = 0.0,
+        collecting: float = 0.0,
+        on_device: bool = False,
+    ) -> int: ...
+    def set_state(self, id: int, state: int, device_seconds: float = 0.0) -> None: ...
+    def set_sequence(self, id: int, sequence: int, /) -> None: ...
+    def clear(self) -> None: ...
+
+def scan(address: int, count: int, format: int, /) -> int: ...
+def seconds_starved() -> float: ...
+def write_frames_on_crash(fd: int, /) -> None: ...
+def reserve_signal_stack() -> None: ...
+def diagnose(evidence: str, /) -> str: ...

@@ -1,0 +1,238 @@
+"""Turns readings into the `Evidence` of debugger/diagnose/evidence.hpp, as JSON."""
+
+import dataclasses
+import functools
+import itertools
+import linecache
+import math
+import os
+import signal
+from typing import Any
+
+from viceroy.diagnosis import crash, source
+from viceroy.diagnosis.journal import runs_of
+from viceroy.diagnosis.readings import Entry, Json, ProcId, Reading
+from viceroy.diagnosis.sites import Owner, owner_of
+from viceroy.stacks._frames import Sources
+from viceroy.stacks._request import VICEROY
+
+_SUBJECT, _SITE = Entry._fields.index("subject"), Entry._fields.index("site")
+_DEEPEST_STACK = 64
+_LONGEST_LINE = 100
+_COMPUTING = 0.1  # Of one CPU. The threads that only keep watch use far less.
+
+
+class Tables:
+    """The sites and groups of all procs, numbered together, with their source."""
+
+    def __init__(self, cells: dict[str, tuple[str, str]], started: float) -> None:
+        self.sites: list[Json] = [{}]
+        self.groups: list[Json] = [{"ranks": []}]
+        self._cells = cells
+        self._sources = Sources(cells, started)
+        self._numbers: dict[str, int] = {}
+        self.frame = functools.cache(self._frame)
+
+    def _frame(self, file: str, line: int, function: str) -> Json:
+        frame = self._sources.frame(function, file, line, False)
+        context = source.Context()
+        if frame.source and not frame.library:
+            text = (
+                self._cells[file][1] if file in self._cells else "".join(linecache.getlines(file))
+            )
+            context = source.context_of(text, line)
+        elif file.endswith("/data/dataloader.py") and function.endswith("_try_get_data"):
+            context = source.Context(doing="loading")
+        code = frame.source.partition("  #")[0]
+        return dataclasses.asdict(context) | {
+            "place": frame.place,
+            "function": function,
+            "source": code if len(code) <= _LONGEST_LINE else code[:_LONGEST_LINE] + "…",
+            "users": not frame.library,
+            "loops": [self._sources.frame("", file, at, False).place for at in context.loops],
+        }
+
+    def number(self, definition: Json) -> int:
+        """The same for equal definitions, even where hosts keep the code in different folders."""
+        if not definition:
+            return 0
+        frames = definition.get("frames")
+        names = [(os.path.basename(file), *rest) for file, *rest in frames or []]
+        key = repr(definition | {"frames": names})
+        if key not in self._numbers:
+            table = self.groups if frames is None else self.sites
+            self._numbers[key] = len(table)
+            table.append(definition | {"frames": [self.frame(*frame) for frame in frames or []]})
+        return self._numbers[key]
+
+
+def assemble(
+    before: dict[ProcId, Reading], now: dict[ProcId, Reading], cells: dict[str, tuple[str, str]]
+) -> Json:
+    """Procs are in the order of `now`. `before` is of a moment earlier, to tell what moves."""
+    started = [(r.proc or {}).get("stacks", {}).get("started") for r in now.values()]
+    tables = Tables(cells, min(filter(None, started), default=math.inf))
+    actors = {
+        (actor["mesh_id"], *proc_id): actor
+        for proc_id, reading in now.items()
+        for actor in (reading.proc or {}).get("actors", [])
+    }
+    done_before = {
+        (actor["mesh_id"], *proc_id): actor["done"]
+        for proc_id, reading in before.items()
+        for actor in (reading.proc or {}).get("actors", [])
+    }
+
+    def call_of(actor: Json, seconds: float) -> Json | None:
+        """Only callees that have finished nothing count: others are answering one call after another."""
+        if not actor["awaited_mesh"]:
+            return None
+        keys = [(actor["awaited_mesh"], actor["awaited_procs"], r) for r in actor["unanswered"]]
+        silent = [
+            actors[k]["rank"]
+            for k in keys
+            if k in actors and actors[k]["done"] == done_before.get(k)
+        ]
+        return {
+            "mesh_id": actor["awaited_mesh"],
+            "method": actor["awaited_endpoint"],
+            "ranks": runs_of(silent),
+            "seconds": seconds,
+        }
+
+    procs = []
+    for proc_id, reading in now.items():
+        entry: Json = {
+            "proc_mesh_id": proc_id[0],
+            "host": reading.host.removeprefix("host "),
+            "unreachable": reading.error,
+        }
+        procs.append(entry)
+        if (proc := reading.proc) is None:
+            continue
+        watched = _Watched(before.get(proc_id, reading).proc or proc, proc, tables)
+        entry |= {"now": proc["now"], "ledger": _ledger(reading, tables), **watched.summary()}
+        entry["death"] = proc["death"] and _death(proc["death"], tables)
+        entry["actors"] = []
+        if entry["death"] and _was_stopped(entry["death"]):
+            entry["death"] = None
+            continue
+        for actor in proc["actors"]:
+            seconds = proc["now"] - actor["since"] if actor["endpoint"] else 0
+            thread = watched.thread_of(actor)
+            entry["actors"].append(
+                actor | {"seconds": seconds, "thread": thread, "call": call_of(actor, seconds)}
+            )
+    return {"sites": tables.sites, "groups": tables.groups, "procs": procs}
+
+
+def _ledger(reading: Reading, tables: Tables) -> Json:
+    assert reading.proc
+    numbers = [tables.number(definition) for definition in reading.definitions()]
+
+    def renumbered(fields: list[Any]) -> list[Any]:
+        fields = list(fields)
+        fields[_SUBJECT], fields[_SITE] = numbers[fields[_SUBJECT]], numbers[fields[_SITE]]
+        return fields
+
+    rings = {
+        name: list(map(renumbered, entries))
+        for name, entries in reading.proc["ledger"].items()
+        if name != "definitions"
+    }
+    groups = rings["groups"] + rings.pop("other_groups")
+    return rings | {"groups": sorted(groups, key=lambda fields: Entry(*fields).begun)}
+
+
+def _death(death: Json, tables: Tables) -> Json:
+    python, native = crash.parse(death["report"])
+    shown = itertools.dropwhile(lambda frame: owner_of(frame[0]) is Owner.PLUMBING, python)
+    frames = [tables.frame(*frame) for frame in shown if not frame[0].startswith(VICEROY)]
+    return death | {"frames": frames, "native": native, "report": None}
+
+
+def _was_stopped(death: Json) -> bool:
+    """Whether it left because its part of the mesh was stopped, and not by the user's `os._exit`."""
+    return not (death["signal"] or death["code"] or death["frames"])
+
+
+def undo_termination(proc: Json) -> None:
+    """Makes a proc that SIGTERM killed look as it did just before."""
+    if (death := proc.get("death")) and death["signal"] == signal.SIGTERM:
+        proc["death"] = None
+        for actor in proc["actors"]:
+            actor["thread"] = {"id": 0, "frames": death["frames"]} if actor["endpoint"] else None
+
+
+def native_names(stack: Json) -> list[str]:
+    """The native frames above the last Python frame, innermost first."""
+    names = []
+    for frame in reversed(stack["frames"]):
+        if not frame["native"]:
+            break
+        names.append(f"{frame['function']} ({os.path.basename(frame['file'])})")
+    return names
+
+
+class _Watched:
+    """One proc's threads, seen twice."""
+
+    def __init__(self, before: Json, now: Json, tables: Tables) -> None:
+        self._before, self._now, self._tables = before, now, tables
+        self._stacks: list[Json] = now.get("stacks", {}).get("stacks", [])
+        self._earlier = {
+            stack["tid"]: stack
+            for stack in before.get("stacks", {}).get("stacks", [])
+            if stack["kind"] != "task"
+        }
+
+    def summary(self) -> Json:
+        seconds = self._now["now"] - self._before["now"]
+        used = self._now.get("cpu_seconds", 0) - self._before.get("cpu_seconds", 0)
+        return {
+            "frozen": all(
+                reading.get("stacks", {}).get("state") == "stopped"
+                for reading in (self._before, self._now)
+            ),
+            "computing": used > _COMPUTING * seconds,
+            "children": [
+                {"pid": stack["pid"], "thread": self._describe(stack)}
+                for stack in self._stacks
+                if stack["kind"] == "child" and stack["tid"] == stack["pid"]
+            ],
+        }
+
+    def thread_of(self, actor: Json) -> Json | None:
+        """Its thread, or its first task if that is all there is. A thread that keeps the GIL stands
+        in for all, since nothing else can run."""
+        if not actor["endpoint"]:
+            return None
+        stacks = [stack for stack in self._stacks if stack["frames"] and stack["kind"] != "child"]
+        own = [stack for stack in stacks if stack["tid"] == actor["thread_id"]]
+        own.sort(key=lambda stack: stack["kind"] == "task")
+        chosen = next(filter(self._holds_gil, stacks), None) or next(iter(own), None)
+        return chosen and self._describe(chosen)
+
+    def _holds_gil(self, stack: Json) -> bool:
+        earlier = self._earlier.get(stack["tid"], {})
+        held = stack["state"] == earlier.get("state") == "holding the GIL"
+        return held and _python(stack) == _python(earlier)
+
+    def _describe(self, stack: Json) -> Json:
+        earlier = self._earlier.get(stack["tid"])
+        still = (
+            earlier is not None
+            and stack["state"] != "running"
+            and stack.get("sleeps") == earlier.get("sleeps", stack.get("sleeps"))
+            and (stack["kind"] == "task" or _python(stack) == _python(earlier))
+        )
+        return {
+            "id": stack["tid"],
+            "frames": [self._tables.frame(*frame) for frame in _python(stack)[-_DEEPEST_STACK:]],
+            "holds_gil": self._holds_gil(stack),
+            "stirred": not still,
+        }
+
+
+def _python(stack: Json) -> list[tuple[str, int, str]]:
+    return [(f["file"], f["line"], f["function"]) for f in stack["frames"] if not f["native"]]

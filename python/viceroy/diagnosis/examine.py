@@ -1,0 +1,138 @@
+"""`diagnose`: looks at the job twice, a moment apart, and has C++ reason about what it saw."""
+
+import collections
+import importlib.util
+import json
+import time
+from typing import Any
+
+from viceroy import debug
+from viceroy._native import ledger as native
+from viceroy._runtime import connection, targets
+from viceroy._runtime.targets import Target
+from viceroy.diagnosis import evidence, readings, replicas
+from viceroy.diagnosis.naming import Name, name_procs, procs_of
+from viceroy.diagnosis.readings import Json, ProcId, Reading
+from viceroy.diagnosis.report import Diagnosis, Finding
+from viceroy.stacks._frames import Sources
+from viceroy.stacks._meshes import named_meshes
+from viceroy.stacks._read import _cells
+
+#: Seconds. A shorter wait is the ordinary give and take of a job.
+PATIENCE = 1.5
+_MOST_NATIVE_STACKS = 4
+
+
+def diagnose(target: Any = None, *, replicas: str | None = None) -> Diagnosis:
+    """Finds what is wrong with `target`, or with every mesh, the most likely cause first.
+
+    It needs nothing set up, and no help from the ranks. A job that is at work is watched for a
+    second and a half. `replicas` is an expression, such as "self.model", for a module that should
+    be the same on every rank; its parameters are then compared too.
+    """
+    if target is None and connection.active() is None:
+        return Diagnosis([], 0)
+    asked = [] if target is None else list(named_meshes(target).values())
+    return examine(asked, watch=PATIENCE, patience=PATIENCE, replica=replicas)
+
+
+def examine(
+    asked: list[Target],
+    *,
+    watch: float = PATIENCE,
+    patience: float = PATIENCE,
+    replica: str | None = None,
+    terminating: bool = False,
+) -> Diagnosis:
+    """Reads every proc, since a culprit may be outside `asked`, and keeps what touches it.
+
+    While the whole job is `terminating`, procs that SIGTERM has killed count as they last were."""
+    parameters = replicas.gather(asked, replica) if replica is not None else {}
+    before = now = readings.read(stacks=True)
+    if watch and readings.is_busy(before):
+        time.sleep(watch)
+        reachable = [proc for proc, reading in before.items() if not reading.error]
+        # A hang that began during the watch is given the time to show itself as one.
+        waits = [r.longest_wait() for r in readings.read(reachable, depth=64).values()]
+        if patience / 4 < (longest := max(waits, default=0)) < patience:
+            time.sleep(patience - longest)
+        lost = {proc: reading for proc, reading in before.items() if reading.error}
+        now = dict(sorted((lost | readings.read(reachable, stacks=True)).items()))
+
+    names = name_procs(now, asked)
+    cells = _cells()
+    pauses = _pauses(cells)
+    facts = evidence.assemble(before, now, cells)
+    for proc, entry in zip(now, facts["procs"], strict=True):
+        if terminating:
+            evidence.undo_termination(entry)
+        entry |= names[proc]._asdict()
+        entry |= {"pause": pauses.get(proc), "replica": parameters.get(proc)}
+    meshes = {target.name for target in asked} or {name.mesh for name in names.values()}
+    facts |= {"focus": meshes.pop() if len(meshes) == 1 else "", "patience": patience}
+
+    order = list(now)
+    found = _reason(facts)
+    if _add_native_frames(found, facts, order):
+        found = _reason(facts)
+    concerned = {proc for target in asked for proc in procs_of(target)} if asked else set(now)
+    findings = [
+        _finding(item, [names[proc] for proc in order])
+        for item in found
+        if any(order[index] in concerned for index in item["culprits"] + item["victims"])
+    ]
+    return Diagnosis(findings, len(concerned))
+
+
+def _reason(facts: Json) -> list[Json]:
+    # A file name need not be Unicode, and JSON must be.
+    text = json.dumps(facts, ensure_ascii=False).encode(errors="replace").decode()
+    found: list[Json] = json.loads(native.diagnose(text))
+    return found
+
+
+def _finding(found: Json, names: list[Name]) -> Finding:
+    culprits, victims = ([names[index] for index in found[key]] for key in ("culprits", "victims"))
+    mesh = collections.Counter(name.mesh for name in culprits or victims).most_common(1)[0][0]
+    return Finding(
+        found["kind"],
+        sorted(name.rank for name in culprits if name.mesh == mesh),
+        found["message"],
+        mesh,
+        sorted(name.rank for name in victims if name.mesh == mesh),
+        found["details"],
+    )
+
+
+def _pauses(cells: dict[str, tuple[str, str]]) -> dict[ProcId, Json]:
+    if not importlib.util.find_spec("viceroy.debug.stopped"):
+        return {}
+    meshes = {mesh.id: mesh for mesh in targets.actor_meshes()}
+    sources = Sources(cells, 0)
+    return {
+        (mesh.proc_mesh_id, mesh.proc_rank(stop.rank)): {
+            "mesh": mesh.name,
+            "rank": stop.rank,
+            "place": sources.frame(stop.function, stop.file, stop.line, False).place,
+            "seconds": time.time() - stop.since,
+        }
+        for stop in debug.paused().stops
+        if (mesh := meshes.get(stop.mesh))
+    }
+
+
+def _add_native_frames(found: list[Json], facts: Json, order: list[ProcId]) -> bool:
+    """Unwinding is slow and stops a thread briefly, so only stuck ranks that are shown get it."""
+    shown = [(item["culprits"] or item["victims"])[0] for item in found if item["kind"] == "stuck"]
+    indices = {order[index]: index for index in shown[:_MOST_NATIVE_STACKS]}
+    if not indices:
+        return False
+    unwound: dict[ProcId, Reading] = readings.read(indices, depth=1, stacks=True, native=True)
+    for proc, reading in unwound.items():
+        stacks = (reading.proc or {}).get("stacks", {}).get("stacks", [])
+        names = {s["tid"]: evidence.native_names(s) for s in stacks if s["kind"] != "task"}
+        entry = facts["procs"][indices[proc]]
+        for owner in entry.get("actors", []) + entry.get("children", []):
+            if thread := owner["thread"]:
+                thread["native"] = names.get(thread["id"])
+    return True

@@ -1,0 +1,34 @@
+"""`%diagnose`"""
+
+from typing import Any
+
+from IPython.core import magic_arguments
+from IPython.core.error import UsageError
+
+
+def register(shell: Any) -> None:
+    @magic_arguments.magic_arguments()
+    @magic_arguments.argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
+    @magic_arguments.argument(
+        "--replicas", metavar="EXPRESSION", help="also compare this model, such as self.model"
+    )
+    @magic_arguments.argument(
+        "--timeline", metavar="FILE", help="also save calls and collectives, for Perfetto"
+    )
+    def diagnose(line: str) -> Any:
+        """Names the rank at fault in a hang, a crash or a slow job."""
+        from viceroy.diagnosis.command import run
+
+        given = magic_arguments.parse_argstring(diagnose, line)
+        replicas, timeline = (text and _unquoted(text) for text in (given.replicas, given.timeline))
+        try:
+            return run(given.target, shell.user_ns, replicas, timeline)
+        except (LookupError, ValueError) as error:
+            raise UsageError(error.args[0]) from None
+
+    shell.register_magic_function(diagnose)
+
+
+def _unquoted(word: str) -> str:
+    """IPython leaves the quotes on an argument."""
+    return word[1:-1] if word[0] in "'\"" and word[-1] == word[0] else word

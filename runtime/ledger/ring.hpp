@@ -1,0 +1,84 @@
+#pragma once
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "os/mapping.hpp"
+
+namespace viceroy::ledger {
+enum class State : std::uint8_t {
+  issued,   // Nothing waits on it yet: a send before its `wait`, or work that a stream has queued.
+  waiting,  // In progress.
+  finished,
+  failed,
+  refused,  // The backend rejected its arguments, so no peer saw it.
+};
+
+/// Text cut to fit, between characters.
+template <std::size_t size>
+struct Text {
+  std::array<char, size> bytes{};
+
+  Text() = default;
+  explicit Text(std::string_view text) {
+    std::size_t length = std::min(text.size(), size - 1);
+    while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;
+    text.copy(bytes.data(), length);
+  }
+  std::string_view view() const {
+    const std::string_view all(bytes.data(), size);
+    return all.substr(0, all.find('\0'));
+  }
+};
+
+/// Something that a proc did: a collective, a message, the making of a group, a catch.
+struct Entry {
+  std::uint64_t sequence = 0;
+  double begun = 0;  // Seconds since the epoch.
+  double ended = 0;
+  double starved = 0;     // Seconds that the thread has waited for a CPU, ever.
+  double collecting = 0;  // Seconds that the proc has collected garbage, ever.
+  float device_seconds = 0;
+  std::uint32_t subject = 0;  // A line of the ledger's definitions, from 1: a group, say.
+  std::uint32_t site = 0;     // Another: where in the program.
+  std::uint32_t step = 0;     // Optimizer steps so far.
+  std::int32_t peer = -1;
+  std::int32_t thread = 0;
+  State state = State::issued;
+  bool on_device = false;
+  Text<46> name;
+  Text<104> detail;
+};
+
+/// The latest entries, in a file that others can read while the writer hangs or after it is killed.
+/// One thread at a time may write; in a proc the GIL sees to that.
+class Ring {
+ public:
+  /// Counts entries from 1. Changing one that has been overwritten does nothing.
+  using Id = std::uint64_t;
+
+  /// Reserves the file's space, so that a full disk throws here instead of raising SIGBUS later.
+  Ring(const std::filesystem::path& path, std::uint32_t capacity);
+
+  /// Fills in `begun` and `thread`.
+  Id add(Entry entry);
+  void set_state(Id id, State state, float device_seconds = 0);
+  void set_sequence(Id id, std::uint64_t sequence);
+  void clear();
+
+ private:
+  Entry* find(Id id);
+
+  os::Mapping mapping_;
+};
+
+/// The last `most` entries, oldest first, without any that was being written. Empty if the file is
+/// missing; throws if it is no ring of this version.
+std::vector<Entry> read_ring(const std::filesystem::path& path, std::size_t most);
+
+double seconds_since_epoch();
+/// How long the calling thread has been runnable with no CPU. Zero where Linux does not count it.
+double seconds_starved();
+}  // namespace viceroy::ledger

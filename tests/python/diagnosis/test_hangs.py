@@ -1,0 +1,186 @@
+"""Each kind of hang, with real gloo: the first finding names the rank and its line."""
+
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import faulty_jobs as jobs
+from viceroy import debug
+from viceroy.actor import Actor, current_rank, endpoint, hosts_from_config
+
+MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
+HANGS = {
+    jobs.fewer_batches: (MISSING, [2], "idle, having returned from run", ".backward()`", "against"),
+    jobs.fewer_batches_then_a_barrier: (MISSING, [1], "left the loop", "after 3 collectives"),
+    jobs.barrier_on_rank_zero: (
+        *(MISSING, [0], "Only rank 0 entered barrier #2", "`if rank == 0`"),
+        "ranks 1-3 are idle",
+    ),
+    jobs.save_on_rank_zero_within_the_loop: (
+        *(MISSING, [0], "`dist.barrier()`", "`if rank == 0 and step == 1`"),
+        "ranks 1-3 called all_reduce",
+    ),
+    jobs.evaluation_through_ddp: (MISMATCH, [0], "`model(torch.zeros(2, 4))`"),
+    jobs.swallowed_exception: (MISSING, [3], "caught ValueError: corrupt sample", "`raise Value"),
+    jobs.skipped_submodule: (MISMATCH, [2], "module layers.2", "module layers.1", "layer(x)"),
+    jobs.different_operations: (
+        *(MISMATCH, [2], "rank 2 called broadcast of float32[4] with root rank 0"),
+        "`dist.all_reduce(torch.ones(4))`",
+    ),
+    jobs.different_group_lists: (MISMATCH, [3], "rank 3 gave [0, 1, 3]", "0-2 gave [0, 1, 2]"),
+    jobs.hang_in_a_subgroup: (MISSING, [3], "group of ranks 2,3", "group=pairs"),
+    jobs.both_receive_first: (
+        *("call_cycle", [0, 1], "rank 0 waits for rank 1 in recv", "rank 1 waits for rank 0"),
+        "`dist.recv(",
+    ),
+    jobs.spin_in_c: ("stuck", [1], "holding the GIL", "in native pthread_spin_lock"),
+    jobs.wait_on_a_lock: ("stuck", [2], "waiting for a lock", "`lock.acquire()`", "[native]"),
+    jobs.blocked_loader: ("stuck", [1], "DataLoader worker", "Samples.__getitem__", "os.read("),
+    jobs.poll_for_a_file: ("stuck", [], "Ranks 0-3", "polling", "faulty_jobs.py:"),
+    jobs.long_preparation: ("straggler", [0], "making progress", "times out in 30 min"),
+    jobs.stopped_by_a_signal: ("frozen", [1], "SIGCONT", "Ranks 0,2,3 have waited"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _impatient(monkeypatch):
+    monkeypatch.setattr("viceroy.diagnosis.examine.PATIENCE", 0.6)
+
+
+@pytest.mark.parametrize("program", HANGS, ids=lambda program: program.__name__)
+def test_names_the_culprit_of(world, expect, program):
+    ranks = world()
+    ranks.run.call(program)
+    finding = expect(ranks, *HANGS[program])
+    assert sorted(finding.ranks + finding.victims) == [0, 1, 2, 3]
+
+
+def test_with_two_ranks_both_sides_are_described(world, expect):
+    def program(rank):
+        jobs.different_operations(rank * 2)
+
+    ranks = world(2)
+    ranks.run.call(program)
+    expect(ranks, MISMATCH, [0, 1], "rank 0 called all_reduce", "rank 1 called broadcast")
+
+
+def test_with_two_ranks_the_source_can_single_one_out(world, expect):
+    ranks = world(2)
+    ranks.run.call(jobs.barrier_on_rank_zero)
+    expect(ranks, MISSING, [0], "Only rank 0 entered", "rank 1 is idle")
+
+
+def test_a_chain_of_groups_is_followed_out_of_the_slice_that_was_asked_about(world, expect):
+    def program(rank):
+        pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+        if rank == 2:
+            time.sleep(600)
+        dist.all_reduce(torch.ones(1), group=pairs[rank // 2])
+        dist.barrier()
+
+    ranks = world()
+    ranks.run.call(program)
+    first_only = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
+    finding = expect(first_only, MISSING, [2], "asleep", "group of ranks 2,3")
+    assert finding.victims == [0, 1, 3]
+
+
+def test_ranks_that_meet_at_different_ports(world, expect):
+    def program(rank):
+        if rank == 2:
+            os.environ["MASTER_PORT"] = str(port)
+        dist.init_process_group("gloo")
+
+    ranks = world(join=False)
+    with socket.socket() as unused:
+        unused.bind(("", 0))
+        port = unused.getsockname()[1]
+        ranks.run.call(program)
+        expect(ranks, MISMATCH, [2], "init_process_group", f":{port} and world_size=4")
+
+
+def test_a_rank_that_never_joins(world, expect):
+    ranks = world(3, join=False)
+    ranks.run.call(lambda rank: rank == 1 or dist.init_process_group("gloo"))
+    expect(ranks, MISSING, [1], "has not entered init_process_group")
+
+
+class Caller(Actor):
+    @endpoint
+    def ask(self, other, back):
+        return other.ask.call_one(back, other).get()
+
+
+def test_actors_that_call_each_other(spawn_procs, expect):
+    callers = spawn_procs({"gpus": 3}).spawn("callers", Caller)
+    callers.slice(gpus=0).ask.call_one(callers.slice(gpus=2), callers.slice(gpus=0))
+    expect(
+        callers,
+        *("call_cycle", [0, 2], "rank 0 of callers waits for rank 2 of callers in a call of ask"),
+        "`return other.ask.call_one(",
+    )
+
+
+class SlowToStart(Actor):
+    def __init__(self):
+        if current_rank().rank == 1:
+            threading.Event().wait()
+
+
+def test_an_actor_whose_constructor_blocks(spawn_procs, expect):
+    actors = spawn_procs(3).spawn("starters", SlowToStart)
+    expect(actors, "stuck", [1], "has not started", "`threading.Event().wait()`")
+
+
+def test_an_actor_whose_import_blocks(spawn_procs, expect, tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text(
+        "import os, time\n"
+        "from viceroy.actor import Actor, current_rank\n"
+        f"if os.getpid() != {os.getpid()} and current_rank().rank == 0:\n"
+        "    time.sleep(600)\n"
+        "class Importer(Actor): pass\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from slow_import import Importer
+
+    actors = spawn_procs(2).spawn("importers", Importer)
+    expect(actors, "stuck", [0], "has not started", "slow_import.py:4")
+
+
+def test_a_rank_left_at_a_breakpoint(world, expect):
+    def program(rank):
+        if rank == 1:
+            breakpoint()
+        dist.barrier()
+
+    ranks = world(2)
+    pending = ranks.run.call(program)
+    stopped = debug.wait(count=1, timeout=60)
+    expect(ranks, "paused", [1], "test_hangs.py:", "viceroy attach ranks 1", "Rank 0 has waited")
+    stopped.resume()
+    pending.get()
+
+
+class Family(Actor):
+    @endpoint
+    def parent(self):
+        return os.getppid()
+
+
+def test_a_host_that_is_cut_off(spawn_procs, world, expect):
+    procs = spawn_procs(1, on=hosts_from_config("hosts"))
+    ranks = world(procs=procs)
+    agents = procs.spawn("families", Family).parent.call().get()
+    agent = list(agents.values())[1]
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        ranks.slice(hosts=0).run.call(lambda rank: dist.barrier())
+        expect(ranks, "unreachable", [1], "cannot be reached", "Rank 0 has waited")
+    finally:
+        os.kill(agent, signal.SIGCONT)
