@@ -10,7 +10,7 @@ from typing import Any
 
 from viceroy import config
 from viceroy._native.node import Mailbox
-from viceroy._runtime import endpoints, hooks, instance, output, ownership, pickling, wire
+from viceroy._runtime import endpoints, hooks, instance, output, ownership, pickling, remote_cells, wire
 from viceroy._runtime.awaiting import until_ready
 from viceroy._runtime.channel import Port
 from viceroy._runtime.errors import RemoteFailure
@@ -49,6 +49,7 @@ class Runner:
         self._finished = hooks.overriding(observers, "message_finished")
         self._failed = hooks.overriding(observers, "message_failed")
         self._ended = hooks.overriding(observers, "ended")
+        self._cells = remote_cells.Namespace(actor)
         self._serial = 0
         self._constructed = False
         self._serving: asyncio.Task[None] | None = None
@@ -159,6 +160,8 @@ class Runner:
         name = message.method
         if name == "__supervise__":
             return getattr(self.instance.actor, name, lambda failure: False), _PLAIN_METHOD
+        if name == remote_cells.METHOD:
+            return self._cells.run, _PLAIN_METHOD
         if name.endswith(endpoints.EXPLICIT_PORT):
             name = name.removesuffix(endpoints.EXPLICIT_PORT)
             return getattr(self.instance.actor, name), _WITH_PORT
@@ -286,6 +289,7 @@ class Runner:
         if output.pipes is not None:
             output.pipes.flush()
         self.loop.close()
+        self._cells.names.clear()
         actor.actor = actor.runner = None  # Frees its memory, a GPU's too.
         self.ending = (outcome, why, None)
         cleaned.set()

@@ -113,12 +113,7 @@ class Link:
         """Tells the controller whose output it is about to get."""
         from viceroy._runtime import services
 
-        details = (
-            procs.id,
-            procs.name,
-            len(procs.route.ranks),
-            config.get("enable_log_forwarding"),
-        )
+        details = (procs, config.get("enable_log_forwarding"))
         if connection.current().role == "controller":
             output.introduce(*details)
         else:

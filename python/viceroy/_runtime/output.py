@@ -6,9 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from viceroy._native import node as native
 from viceroy._native.node import Node
+
+if TYPE_CHECKING:
+    from viceroy._runtime.targets import Target
 
 _GATHERING = 0.1
 
@@ -23,8 +27,8 @@ _folding = True
 _in_notebook = False
 filters: dict[int, Callable[[int, int, bytes], bytes]] = {}
 """By proc mesh: takes a rank, a descriptor and its output, and returns what to show."""
-logged_meshes: dict[int, tuple[str, int]] = {}
-"""The name and size of each proc mesh that this controller has heard of, stopped ones too."""
+logged_meshes: dict[int, "Target"] = {}
+"""Each proc mesh that this controller has heard of, stopped ones too."""
 
 
 def _write_to_standard_streams(_context: int, stream: str, text: str) -> None:
@@ -49,11 +53,11 @@ def set_sink(write: Callable[[int, str, str], None]) -> None:
         _node.limit_output()
 
 
-def introduce(mesh: int, name: str, size: int, labelled: bool) -> None:
+def introduce(procs: "Target", labelled: bool) -> None:
     """A proc mesh is about to start. Unless `labelled`, its output passes unchanged."""
-    logged_meshes[mesh] = (name, size)
+    logged_meshes[procs.id] = procs
     if labelled or _in_notebook:
-        _label(mesh, name)
+        _label(procs.id, procs.name)
 
 
 def _label(mesh: int, name: str) -> None:

@@ -7,6 +7,7 @@ import linecache
 import marshal
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -26,6 +27,8 @@ class Source:
 
 
 _sources: dict[str, Source] = {}
+listeners: list[Callable[[str, str], None]] = []
+"""Each is told the name and text of a source as it is registered."""
 
 
 def register(filename: str, text: str, label: str | None = None) -> None:
@@ -37,6 +40,8 @@ def register(filename: str, text: str, label: str | None = None) -> None:
     # Not `splitlines`, which also breaks at form feeds. No time stamp, so the entry never expires.
     lines = [line + "\n" for line in text.removesuffix("\n").split("\n")]
     linecache.cache[filename] = (len(text), None, lines, filename)
+    for tell in listeners:
+        tell(filename, text)
 
 
 def known() -> dict[str, str]:

@@ -1,0 +1,28 @@
+"""`%logs`"""
+
+from typing import Any
+
+from IPython.core import magic_arguments
+from IPython.core.error import UsageError
+
+
+def register(shell: Any) -> None:
+    @magic_arguments.magic_arguments()
+    @magic_arguments.argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
+    @magic_arguments.argument("-g", "--grep", metavar="PATTERN", help="a regular expression")
+    @magic_arguments.argument("-n", "--tail", type=int, default=200, help="lines for each mesh")
+    def logs(line: str) -> Any:
+        """Shows what ranks have printed, with equal lines folded."""
+        from viceroy import _logs
+
+        given = magic_arguments.parse_argstring(logs, line)
+        pattern = given.grep
+        if pattern and len(pattern) > 1 and pattern[0] == pattern[-1] in "'\"":
+            pattern = pattern[1:-1]  # IPython leaves the quotes on.
+        try:
+            return _logs.read(" ".join(given.target), shell.user_ns, pattern, given.tail)
+        except (LookupError, ValueError) as error:
+            raise UsageError(error.args[0]) from None
+
+    logs._ipython_magic_no_var_expand = True  # Braces and dollars are the pattern's own.
+    shell.register_magic_function(logs)

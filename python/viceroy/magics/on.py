@@ -1,0 +1,75 @@
+"""`%%on`"""
+
+import ast
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+if TYPE_CHECKING:
+    from viceroy._runtime.targets import Target
+
+_numbers = itertools.count(1)
+_hosts_of_cells: dict[int, "Target"] = {}
+"""For each proc mesh, the actors that run its cells."""
+
+
+def register(shell: Any) -> None:
+    def on(line: str, cell: str) -> None:
+        """Runs the cell on each rank of a mesh: `%%on trainers`, `%%on procs gpus=0:2`.
+
+        On actors it runs as a message, with the actor as `self`. `rank` is set, variables last
+        until the next `%%on` there, and the last expression is shown, with equal values folded."""
+        from viceroy.debug.ranks import parse_target
+
+        try:
+            meshes = parse_target(line, shell.user_ns)
+        except (LookupError, ValueError) as error:
+            raise UsageError(error.args[0]) from None
+        if not meshes:
+            raise UsageError("no mesh is running")
+        label, text = f"Cell In[{shell.execution_count - 1}]", "\n" + cell
+        ast.parse(text, label)  # One syntax error here, not one a rank.
+        for mesh in meshes:
+            _show(_run(_actors_for(mesh), (f"<on {next(_numbers)}>", text, label)))
+
+    shell.register_magic_function(on, "cell")
+
+
+def _actors_for(mesh: "Target") -> "Target":
+    from viceroy._runtime import ownership
+    from viceroy.actor import Actor, ProcMesh
+
+    if mesh.kind == "actors":
+        return mesh
+    known = _hosts_of_cells.get(mesh.id)
+    if known is None or known.id not in ownership.owned:
+        procs = ProcMesh(mesh.select(range(len(mesh.route.ranks))), mesh.labels, mesh.route.ranks)
+        known = _hosts_of_cells[mesh.id] = procs.spawn(f"on_{mesh.name}", Actor)._target
+    return known.select(mesh.ranks)
+
+
+def _run(actors: "Target", arguments: tuple[str, ...]) -> dict[int, str | None]:
+    from viceroy._runtime import remote_cells
+    from viceroy.actor._actor_mesh import ActorMesh
+    from viceroy.actor._endpoint import Endpoint
+    from viceroy.actor._interface import Interface, Method
+
+    whole: ActorMesh[Any] = ActorMesh(actors, Interface({}, False))
+    calls = []
+    for route in actors.routes():
+        part = whole if actors.selection is None else whole._reshaped(["ranks"], route.ranks)
+        calls.append(Endpoint(part, remote_cells.METHOD, Method(None), False).call(*arguments))
+    values = (value for call in calls for value in call.get().values())
+    return dict(zip(actors.ranks, values, strict=True))
+
+
+def _show(values: dict[int, str | None]) -> None:
+    from viceroy import views
+
+    groups: dict[str, list[int]] = {}
+    for rank, text in values.items():
+        if text is not None:
+            groups.setdefault(text, []).append(rank)
+    for text, ranks in groups.items():
+        print(f"[{views.name_ranks(ranks)}] {text}")
