@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstring>
 
 namespace viceroy::stacks {
@@ -27,18 +28,42 @@ void Memory::read(Address from, void* into, std::size_t size) {
   auto* next = static_cast<char*>(into);
   while (size > 0) {
     const std::size_t offset = from % block_size;
-    auto& block = blocks_[from - offset];
-    if (!block) {
-      auto fresh = std::make_unique_for_overwrite<Block>();
-      if (fetch(from - offset, fresh->data(), block_size) != block_size) throw Unreadable();
-      block = std::move(fresh);
+    const auto [entry, fresh] = blocks_.try_emplace(from - offset);
+    Block& block = entry->second;
+    if (fresh && fetch(entry->first, block.bytes.data(), block_size) != block_size) {
+      blocks_.erase(entry);
+      throw Unreadable();
     }
+    if (!std::exchange(block.used, true) && used_.size() < IOV_MAX) used_.push_back(entry->first);
     const std::size_t count = std::min(size, block_size - offset);
-    std::memcpy(next, block->data() + offset, count);
+    std::memcpy(next, block.bytes.data() + offset, count);
     next += count;
     from += count;
     size -= count;
   }
+}
+
+void Memory::with_habit(Habit& habit, const std::function<void()>& reading) {
+  if (!file_) prefetch(habit);
+  used_.clear();
+  reading();
+  habit = used_;
+}
+
+void Memory::prefetch(const Habit& habit) {
+  std::vector<iovec> local, remote;
+  for (const Address address : habit) {
+    const auto [entry, fresh] = blocks_.try_emplace(address);
+    if (!fresh) continue;
+    local.push_back({entry->second.bytes.data(), block_size});
+    remote.push_back({reinterpret_cast<void*>(address), block_size});
+  }
+  if (local.empty()) return;
+  const ssize_t count =
+      process_vm_readv(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+  // It stops at the first block that this process does not have.
+  for (std::size_t index = std::max<ssize_t>(count, 0) / block_size; index < remote.size(); ++index)
+    blocks_.erase(reinterpret_cast<Address>(remote[index].iov_base));
 }
 
 std::string Memory::bytes(Address from, std::size_t size) {

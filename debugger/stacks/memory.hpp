@@ -3,10 +3,11 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "os/fd.hpp"
 
@@ -41,12 +42,25 @@ class Memory {
   std::size_t fetch(Address from, void* into, std::size_t size);
   void forget() { blocks_.clear(); }
 
+  /// The blocks that some piece of reading needed, the last time that it was done.
+  using Habit = std::vector<Address>;
+  /// Calls `reading` after fetching all of `habit` in one system call, and updates `habit`. Forks
+  /// of one zygote keep most things at the same addresses, and the calls cost more than the copies.
+  void with_habit(Habit& habit, const std::function<void()>& reading);
+
  private:
-  static constexpr std::size_t block_size = 1024;  // Divides a page, so is mapped whole or not.
-  using Block = std::array<char, block_size>;
+  static constexpr std::size_t block_size = 512;  // Divides a page, so is mapped whole or not.
+  struct Block {
+    Block() {}  // Leaves `bytes` unfilled.
+    std::array<char, block_size> bytes;
+    bool used = false;
+  };
+
+  void prefetch(const Habit& habit);
 
   pid_t pid_;
   os::Fd file_;  // /proc/PID/mem, where a seccomp filter refuses process_vm_readv.
-  std::unordered_map<Address, std::unique_ptr<Block>> blocks_;
+  std::unordered_map<Address, Block> blocks_;
+  Habit used_;  // In order of first use, since `with_habit` began.
 };
 }  // namespace viceroy::stacks

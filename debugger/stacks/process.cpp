@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "stacks/procfs.hpp"
 #include "stacks/values.hpp"
 
 namespace viceroy::stacks {
@@ -18,9 +17,24 @@ State state_of(const Stat& stat) {
   return stat.stopped() ? State::stopped : stat.running() ? State::running : State::waiting;
 }
 
+std::span<const Position> innermost(std::span<const Position> positions) {
+  return positions.last(std::min(positions.size(), most_frames));
+}
+
+/// Calls `read`, and returns whether it found the process's memory as it expected.
+template <typename Read>
+bool unless_changed(Read read) {
+  try {
+    read();
+    return true;
+  } catch (const Unreadable&) {
+    return false;
+  }
+}
+
 /// Puts each native frame among the Python ones, by where it lies on the native stack. Those of
 /// the interpreter itself are of interest only where no Python frame follows.
-void interleave(Stack& stack, const std::vector<Position>& positions,
+void interleave(Stack& stack, std::span<const Position> positions,
                 const std::vector<NativeFrame>& natives) {
   std::vector<Frame> frames;
   std::vector<int> depth;
@@ -50,7 +64,7 @@ ProcStacks Process::read() {
   result_ = {.state = stat->stopped() ? State::stopped : State::running, .started = stat->started};
   bool whole = false;
   try {
-    read_stacks();
+    read_stacks(*stat);
     whole = result_.notes.empty() && !result_.stacks.empty();
   } catch (const Forbidden&) {
     result_.forbidden = true;
@@ -65,28 +79,43 @@ ProcStacks Process::read() {
   return std::move(result_);
 }
 
-void Process::read_stacks() {
+void Process::read_stacks(const Stat& main_thread) {
   image_ = find_image(pid_, memory_);
   if (image_) python_.emplace(memory_, *image_);
   const std::vector<PythonThread> threads = python_threads();
 
   std::vector<Sighting> sightings;
   const auto add = [&](pid_t tid, const PythonThread* thread) {
-    if (auto sighting = read_thread(tid, thread)) sightings.push_back(std::move(*sighting));
+    const auto stat = tid == pid_ ? main_thread : read_stat(pid_, tid);
+    if (!stat || stat->dead()) return;
+    const State state = main_thread.stopped() ? State::stopped : state_of(*stat);
+    sightings.push_back({thread, {.name = stat->name, .pid = pid_, .tid = tid, .state = state}});
   };
   for (const PythonThread& thread : threads) add(thread.tid, &thread);
   if (options_.native) {
     for (const pid_t tid : list_threads(pid_))
       if (std::ranges::find(threads, tid, &PythonThread::tid) == threads.end()) add(tid, nullptr);
-    add_native_frames(sightings);
   } else if (threads.empty()) {
     add(pid_, nullptr);
   }
+
+  if (!options_.native) {
+    std::vector<Sighting*> asleep;
+    for (Sighting& sighting : sightings)
+      if (sighting.thread && sighting.stack.state != State::running) asleep.push_back(&sighting);
+    read_frames(asleep, 1);
+  }
+  for (Sighting& sighting : sightings) finish(sighting);
+  std::erase_if(sightings, [](const Sighting& sighting) { return !sighting.read; });
+  if (options_.native) add_native_frames(sightings);
   for (Sighting& sighting : sightings) result_.stacks.push_back(std::move(sighting.stack));
 
   if (threads.empty()) return;
-  name_threads(threads);
-  read_tasks(threads);
+  thread_local Memory::Habit looking_up;
+  memory_.with_habit(looking_up, [&] {
+    if (!options_.quick) name_threads(threads);
+    read_tasks(threads);
+  });
 }
 
 std::vector<PythonThread> Process::python_threads() {
@@ -101,71 +130,84 @@ std::vector<PythonThread> Process::python_threads() {
   return {};
 }
 
-/// `thread` is null for one that runs no Python. Empty if the thread has ended.
-std::optional<Process::Sighting> Process::read_thread(pid_t tid, const PythonThread* thread) {
-  const auto stat = read_stat(pid_, tid);
-  if (!stat || stat->dead()) return std::nullopt;
-  Sighting sighting{{.name = stat->name, .pid = pid_, .tid = tid, .state = state_of(*stat)}};
-  if (result_.state == State::stopped) sighting.stack.state = State::stopped;
-  if (!thread && !options_.native) return sighting;
-
-  bool done = !options_.native && !stat->running() && read_frames(sighting, *thread, 1);
-  for (int attempt = 0; !done && attempt < attempts; ++attempt) {
-    done = read_held(sighting, thread);
-    if (const auto now = done ? stat : read_stat(pid_, tid); !now || now->dead())
-      return std::nullopt;
+/// Holds the thread, if reading it without that has not been enough.
+void Process::finish(Sighting& sighting) {
+  sighting.read |= !sighting.thread && !options_.native;
+  for (int attempt = 0; !sighting.read && attempt < attempts; ++attempt) {
+    read_held(sighting);
+    if (sighting.read && (sighting.native || !options_.native)) break;
+    if (const auto stat = read_stat(pid_, sighting.stack.tid); !stat || stat->dead()) {
+      sighting.read = false;
+      return;
+    }
   }
-  if (options_.native && !sighting.native)
+  if (!sighting.read) {
+    note("a thread is left out: it changed too fast to read, and could not be held still");
+  } else if (options_.native && !sighting.native) {
     note(
         "native frames are missing: a debugger is attached, ptrace is forbidden, or a thread "
         "is in an uninterruptible system call");
-  if (!done) {
-    note("a thread is left out: it changed too fast to read, and could not be held still");
-    return std::nullopt;
   }
-  return sighting;
 }
 
-bool Process::read_held(Sighting& sighting, const PythonThread* thread) {
-  bool done = false;
+void Process::read_held(Sighting& sighting) {
+  const auto read_python = [&](int confirmations) {
+    sighting.read = !sighting.thread;
+    if (sighting.thread) read_frames({&sighting}, confirmations);
+  };
   const bool held = Hold::during(sighting.stack.tid, [&](const Hold& hold) {
     // A thread on a CPU stops at once. One that waits for a CPU is as good as stopped.
     auto registers = hold.registers(options_.native ? 500'000us : 200us);
-    done = !thread || read_frames(sighting, *thread, 1);
-    if (!done || !registers || !options_.native) return;
+    read_python(1);
+    if (!sighting.read || !registers || !options_.native) return;
     const Address outermost = sighting.positions.empty() ? 0 : sighting.positions[0].c_stack;
     sighting.native = NativeSnapshot::take(memory_, std::move(*registers), outermost);
   });
-  // A loop can tear two reads in the same way, but hardly this many.
-  return held ? done : !thread || read_frames(sighting, *thread, 12);
+  if (!held) read_python(12);  // A loop can tear two reads in the same way, but hardly this many.
 }
 
-/// Succeeds if the thread is at the same positions each time that it is looked at again. Its
-/// frames keep their code and variables alive until then.
-bool Process::read_frames(Sighting& sighting, const PythonThread& thread, int confirmations) {
-  try {
-    memory_.forget();
-    const Gil gil = python_->gil();
-    std::vector<Position> positions = python_->walk(thread);
-    const auto cut =
-        std::max<std::ptrdiff_t>(0, std::ssize(positions) - std::ptrdiff_t{most_frames});
-    sighting.positions.assign(positions.begin() + cut, positions.end());
-    describe(sighting.stack, sighting.positions);
-    for (int look = 0; look < confirmations; ++look) {
-      memory_.forget();
-      if (python_->walk(thread) != positions) return false;
-      if ((python_->gil().holder == thread.state) != (gil.holder == thread.state)) return false;
-    }
-    if (cut) note("only the innermost 50,000 frames of a stack are shown");
-    if (gil.holder == thread.state && !positions.empty())
-      holder_ = GilHolder{thread, gil, std::move(positions)};
+/// A thread counts as read if it is at the same positions each time that it is looked at again,
+/// since its frames have kept their code and variables alive meanwhile. Threads are read together
+/// because they share most of that.
+void Process::read_frames(std::vector<Sighting*> sightings, int confirmations) {
+  const auto keep_if = [&](Memory::Habit& habit, auto step) {
+    memory_.with_habit(habit, [&] {
+      std::erase_if(sightings, [&](Sighting* sighting) {
+        bool good = false;
+        return !unless_changed([&] { good = step(*sighting); }) || !good;
+      });
+    });
+  };
+  thread_local Memory::Habit walking, describing;
+  Gil gil;
+  memory_.forget();
+  keep_if(walking, [&](Sighting& sighting) {
+    gil = python_->gil();
+    sighting.positions = python_->walk(*sighting.thread);
     return true;
-  } catch (const Unreadable&) {
-    return false;
+  });
+  keep_if(describing, [&](Sighting& sighting) {
+    describe(sighting.stack, innermost(sighting.positions));
+    return true;
+  });
+  for (int look = 0; look < confirmations; ++look) {
+    memory_.forget();
+    keep_if(walking, [&](const Sighting& sighting) {
+      const Address state = sighting.thread->state;
+      return python_->walk(*sighting.thread) == sighting.positions &&
+             (python_->gil().holder == state) == (gil.holder == state);
+    });
+  }
+  for (Sighting* sighting : sightings) {
+    sighting->read = true;
+    if (sighting->positions.size() > most_frames)
+      note("only the innermost 50,000 frames of a stack are shown");
+    if (gil.holder == sighting->thread->state && !sighting->positions.empty())
+      holder_ = GilHolder{*sighting->thread, gil, sighting->positions};
   }
 }
 
-void Process::describe(Stack& stack, const std::vector<Position>& positions) {
+void Process::describe(Stack& stack, std::span<const Position> positions) {
   stack.frames.clear();
   stack.locals.clear();
   for (const Position& position : positions) {
@@ -184,11 +226,12 @@ void Process::add_native_frames(std::vector<Sighting>& sightings) {
   const auto natives = unwinder_->unwind(pid_, snapshots, image_ ? image_->code_type : 0);
   auto next = natives.begin();
   for (Sighting& sighting : sightings)
-    if (sighting.native) interleave(sighting.stack, sighting.positions, *next++);
+    if (sighting.native) interleave(sighting.stack, innermost(sighting.positions), *next++);
 }
 
+/// As `threading` knows them. Failing that, they keep the kernel's names.
 void Process::name_threads(const std::vector<PythonThread>& threads) {
-  try {
+  unless_changed([&] {
     const Address active = python_->global("threading", "_active");
     if (!active) return;
     std::map<pid_t, std::string> names;
@@ -201,8 +244,7 @@ void Process::name_threads(const std::vector<PythonThread>& threads) {
     }
     for (Stack& stack : result_.stacks)
       if (const auto name = names.find(stack.tid); name != names.end()) stack.name = name->second;
-  } catch (const Unreadable&) {  // NOLINT(bugprone-empty-catch): they keep the kernel's names.
-  }
+  });
 }
 
 void Process::read_tasks(const std::vector<PythonThread>& threads) {
@@ -235,14 +277,6 @@ void Process::read_tasks(const std::vector<PythonThread>& threads) {
   };
 
   // A task that ends or moves on meanwhile is not a waiting one, so it is left out.
-  const auto unless_changed = [](auto read) {
-    try {
-      read();
-      return true;
-    } catch (const Unreadable&) {
-      return false;
-    }
-  };
   std::vector<CPython::Task> tasks;
   for (int attempt = 0; attempt < attempts; ++attempt) {
     if (unless_changed([&] { tasks = python_->tasks(); })) break;

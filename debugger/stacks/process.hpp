@@ -1,9 +1,11 @@
 #pragma once
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "stacks/cpython.hpp"
+#include "stacks/procfs.hpp"
 #include "stacks/reader.hpp"
 #include "stacks/unwind.hpp"
 
@@ -25,8 +27,10 @@ class Process {
 
  private:
   struct Sighting {
+    const PythonThread* thread;  // Null for one that runs no Python.
     Stack stack;
-    std::vector<Position> positions;  // One for each of the stack's Python frames.
+    bool read = false;
+    std::vector<Position> positions;
     std::optional<NativeSnapshot> native;
   };
   struct GilHolder {
@@ -35,12 +39,12 @@ class Process {
     std::vector<Position> positions;
   };
 
-  void read_stacks();
+  void read_stacks(const Stat& main_thread);
   std::vector<PythonThread> python_threads();
-  std::optional<Sighting> read_thread(pid_t tid, const PythonThread* thread);
-  bool read_held(Sighting& sighting, const PythonThread* thread);
-  bool read_frames(Sighting& sighting, const PythonThread& thread, int confirmations);
-  void describe(Stack& stack, const std::vector<Position>& positions);
+  void finish(Sighting& sighting);
+  void read_held(Sighting& sighting);
+  void read_frames(std::vector<Sighting*> sightings, int confirmations);
+  void describe(Stack& stack, std::span<const Position> positions);
   void add_native_frames(std::vector<Sighting>& sightings);
   void name_threads(const std::vector<PythonThread>& threads);
   void read_tasks(const std::vector<PythonThread>& threads);
