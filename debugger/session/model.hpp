@@ -52,7 +52,7 @@ struct Stop {
   /// For people: the exception, the value being returned, or the native call that it is inside.
   std::string detail;
   std::vector<BreakpointId> breakpoints;
-  std::string file;  // Empty for an idle actor, which has no frames.
+  std::string file;  // Empty for an idle actor, whose one frame holds `self`.
   int line = 0;
   std::string function;
   std::int64_t serial = 0;  // Grows with each stop in the session.

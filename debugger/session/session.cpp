@@ -55,11 +55,20 @@ struct Barrier {
   std::function<void()> passed;
 };
 
+RankSet without(const RankSet& ranks, const RankSet& removed) {
+  RankSet rest;
+  for (auto [begin, end] : ranks.runs()) {
+    for (const auto& gap : removed.runs()) {
+      rest.insert({begin, std::min(end, gap.begin)});
+      begin = std::max(begin, gap.end);
+    }
+    rest.insert({begin, end});
+  }
+  return rest;
+}
+
 RankSet intersection(const RankSet& left, const RankSet& right) {
-  RankSet both;
-  for (const Rank rank : left.ranks())
-    if (right.contains(rank)) both.insert(rank);
-  return both;
+  return without(left, without(left, right));
 }
 
 /// The elements of a container ordered by `ThreadId` that belong to one actor.
@@ -177,7 +186,10 @@ struct Session::State {
     const Scope& scope = entry.breakpoint.spec.scope;
     const bool everywhere = scope.mesh.empty() && !scope.id && scope.ranks.empty();
     if (live.mesh.id == controller_mesh)
-      return everywhere && entry.options.debugs_controller ? live.alive : RankSet{};
+      return entry.options.debugs_controller &&
+                     (everywhere || (scope.id == controller_mesh && !scope.procs))
+                 ? live.alive
+                 : RankSet{};
     try {
       return intersection(covered_ranks(scope, live.mesh, live.added > entry.added), live.alive);
     } catch (const std::invalid_argument& error) {
@@ -523,6 +535,13 @@ void Session::resume(const std::vector<ThreadId>& threads, const Motion& motion)
   state_->resume(threads, motion);
 }
 
+void Session::call_off(const std::vector<ThreadId>& threads) {
+  const Lock lock(state_->mutex);
+  std::vector<ThreadId> moving = threads;
+  std::erase_if(moving, [&](const ThreadId& id) { return !state_->moving.contains(id); });
+  state_->resume(moving, {});
+}
+
 void Session::pause(MeshId mesh, const RankSet& ranks) {
   const Lock lock(state_->mutex);
   if (const auto live = state_->meshes.find(mesh); live != state_->meshes.end())
@@ -563,10 +582,14 @@ void Session::interrupt(const std::vector<ThreadId>& threads) {
   state_->send(threads, {{"op", "interrupt"}});
 }
 
-json Session::add_mesh(Mesh mesh) {
+json Session::add_mesh(Mesh mesh, std::optional<RankSet> starting) {
   const Lock lock(state_->mutex);
-  LiveMesh live{.mesh = std::move(mesh), .added = ++state_->serial};
-  live.alive.insert({0, live.mesh.count()});
+  const Serial serial = ++state_->serial;
+  if (!starting) starting.emplace().insert({0, mesh.count()});
+  const MeshId id = mesh.id;
+  LiveMesh& live = state_->meshes.try_emplace(id, std::move(mesh), RankSet{}, serial).first->second;
+  live.alive.merge(*starting);
+  for (auto& [reason, ranks] : state_->ended[id]) ranks = without(ranks, *starting);
   json commands = json::array();
   const auto add = [&](const RankSet& ranks, const json& command) {
     json runs = json::array();
@@ -574,9 +597,8 @@ json Session::add_mesh(Mesh mesh) {
     if (!ranks.empty()) commands.push_back({{"ranks", runs}, {"command", command}});
   };
   if (state_->holding) add(live.alive, state_->hold_command());
-  for (const auto& [id, entry] : state_->breakpoints)
-    if (entry.sent) add(State::covered(entry, live), set_command(entry, live.added));
-  state_->meshes.insert_or_assign(live.mesh.id, live);
+  for (const auto& [number, entry] : state_->breakpoints)
+    if (entry.sent) add(State::covered(entry, live), set_command(entry, serial));
   state_->publish(MeshAdded{live.mesh});
   return commands;
 }
@@ -600,14 +622,10 @@ void Session::end_rank(MeshId mesh, Rank rank, const std::string& reason) {
     // Its proc may live on, and must not be left with a stopped thread or with stopped timeouts.
     RankSet one;
     one.insert(rank);
-    if (state_->holding) state_->send(mesh, one, {{"op", "release"}});
+    if (state_->holding || !state_->breakpoints.empty())
+      state_->send(mesh, one, {{"op", "release"}});
     state_->ended[mesh][reason].insert(rank);
-    RankSet others;
-    for (const auto& [begin, end] : live->second.alive.runs()) {
-      others.insert({begin, std::min(end, rank)});
-      others.insert({std::max(begin, rank + 1), end});
-    }
-    live->second.alive = std::move(others);
+    live->second.alive = without(live->second.alive, one);
   }
   if (was_alive || was_held) state_->publish(Ended{mesh, rank, reason, was_held});
   if (was_alive && live->second.alive.empty()) {

@@ -75,6 +75,8 @@ class Session {
 
   /// Threads that are not stopped are left out, except that "continue" calls off a step or pause.
   void resume(const std::vector<ThreadId>& threads, const Motion& motion = {});
+  /// Lets threads that are on their way to a stop run on. One that has got there stays stopped.
+  void call_off(const std::vector<ThreadId>& threads);
   /// Stops each rank's own thread where it is, even inside native code, or idle.
   void pause(MeshId mesh, const RankSet& ranks);
   /// Makes a stop of the frames of each rank's last failed call, if it has any.
@@ -89,7 +91,8 @@ class Session {
   ///   {"op": "variables", "handle", "start"?, "count"?, "filter"?: "indexed" | "named"}
   ///       ->  {"variables": [VARIABLE]}
   ///   {"op": "evaluate", "frame", "text"}  ->  VARIABLE, with "output": what it printed.
-  ///       Statements are fine, and assignments change the frame.
+  ///       Statements are fine, and assignments change the frame. "full": true raises the
+  ///       bound on "value" to 1 MiB.
   ///   {"op": "set_variable", "handle", "name", "text"}  ->  VARIABLE
   ///   {"op": "complete", "frame", "text"}  ->  {"names": [...], "length": of the word replaced}
   ///   {"op": "exception"}  ->  {"type", "text", "traceback"}
@@ -104,8 +107,9 @@ class Session {
   void interrupt(const std::vector<ThreadId>& threads);
 
   /// For the host of the session. Returns the commands that each engine must take in before its
-  /// actor starts, as a JSON array of {"ranks": [[begin, end]...], "command"}.
-  nlohmann::json add_mesh(Mesh mesh);
+  /// actor starts, as a JSON array of {"ranks": [[begin, end]...], "command"}. `starting` is for a
+  /// respawn of some ranks; otherwise all of them start.
+  nlohmann::json add_mesh(Mesh mesh, std::optional<RankSet> starting = {});
   void end_rank(MeshId mesh, Rank rank, const std::string& reason);
   void receive(MeshId mesh, Rank rank, const nlohmann::json& event);
 

@@ -4,7 +4,9 @@
 
 #include <nlohmann/json.hpp>
 #include <set>
+#include <thread>
 
+#include "gil.hpp"
 #include "session/fold.hpp"
 #include "session/ranks.hpp"
 #include "submodule.hpp"
@@ -17,6 +19,7 @@ using nlohmann::json;
 
 namespace {
 using Address = std::tuple<MeshId, Rank, std::int64_t>;
+using Actor = std::pair<MeshId, Rank>;
 using Ranks = std::vector<Rank>;
 
 /// A Python object that any thread may drop.
@@ -128,13 +131,16 @@ ClientId connect(Session& session, py::object notice, bool debugs_controller) {
 /// Blocks without the GIL until `done` holds or the time is up.
 bool wait_until(const Session& session, double seconds, const std::function<bool()>& done) {
   using namespace std::chrono;
-  const py::gil_scoped_release released;
-  const auto deadline = steady_clock::now() + duration<double>(seconds);
+  const viceroy::bindings::WithoutGil released;
+  const auto start = steady_clock::now();
+  const auto deadline = start + duration<double>(seconds);
   for (std::uint64_t seen = 0;;) {
     const auto left = ceil<milliseconds>(deadline - steady_clock::now());
     seen = session.wait_for_change(seen, left);
     if (done()) return true;
     if (left.count() <= 0) return false;
+    // Ranks report one by one. Looking after each would take quadratic time.
+    std::this_thread::sleep_for((steady_clock::now() - start) / 32);
   }
 }
 
@@ -183,12 +189,16 @@ void bind_stops(py::class_<Session, std::shared_ptr<Session>>& session) {
              return all;
            })
       .def("ended", &Session::ended)
-      .def(
-          "wait_for_change",
-          [](const Session& self, std::uint64_t seen, int milliseconds) {
-            return self.wait_for_change(seen, std::chrono::milliseconds(milliseconds));
-          },
-          py::call_guard<py::gil_scoped_release>())
+      .def("wait_for_stops",
+           [](const Session& self, const std::vector<Actor>& among, int count, double seconds) {
+             const std::set<Actor> wanted(among.begin(), among.end());
+             return wait_until(self, seconds, [&] {
+               return count <= std::ranges::count_if(self.stops(), [&](const Stop& stop) {
+                        return stop.id.mesh != controller_mesh && stop.id.thread >= 0 &&
+                               (wanted.empty() || wanted.contains({stop.id.mesh, stop.id.rank}));
+                      });
+             });
+           })
       .def("wait_until_settled",
            [](const Session& self, const std::vector<Address>& addresses, double seconds) {
              const std::set<Address> awaited(addresses.begin(), addresses.end());
@@ -205,6 +215,10 @@ void bind_stops(py::class_<Session, std::shared_ptr<Session>>& session) {
            })
       .def("pause",
            [](Session& self, MeshId mesh, const Ranks& ranks) { self.pause(mesh, RankSet(ranks)); })
+      .def("call_off",
+           [](Session& self, const std::vector<Address>& addresses) {
+             self.call_off(threads_at(addresses));
+           })
       .def("open_post_mortem",
            [](Session& self, MeshId mesh, const Ranks& ranks) {
              self.open_post_mortem(mesh, RankSet(ranks));
@@ -236,10 +250,12 @@ void bind(py::module_& module) {
       .def("has_editor", &Session::has_editor)
       .def("add_mesh",
            [](Session& self, MeshId id, std::string name, std::string class_name,
-              std::vector<std::string> labels, Ranks sizes, MeshId procs, Ranks proc_ranks) {
+              std::vector<std::string> labels, Ranks sizes, MeshId procs, Ranks proc_ranks,
+              const Ranks& starting) {
              return text_of(
                  self.add_mesh({id, std::move(name), std::move(class_name), std::move(labels),
-                                std::move(sizes), procs, std::move(proc_ranks)}));
+                                std::move(sizes), procs, std::move(proc_ranks)},
+                               RankSet(starting)));
            })
       .def("end_rank", &Session::end_rank)
       .def("receive", [](Session& self, MeshId mesh, Rank rank, const std::string& event) {

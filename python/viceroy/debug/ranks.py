@@ -20,6 +20,10 @@ def split_target(text: str) -> tuple[str, str]:
     return name, "".join(ranks)
 
 
+def is_mesh(value: object) -> bool:
+    return hasattr(type(value), "slice") and hasattr(type(value), "extent")
+
+
 def select(mesh: Target, ranks: str) -> Target:
     """The part of `mesh` that `ranks` names, counting in the mesh as it was spawned."""
     if not ranks:
@@ -40,10 +44,9 @@ def parse_target(text: str, namespace: Mapping[str, Any] | None = None) -> list[
     """
     name, ranks = split_target(text)
     variable = (namespace or {}).get(name)
-    is_mesh = hasattr(type(variable), "slice") and hasattr(type(variable), "extent")
     selected, refusals = [], []
     native.check_rank_syntax(ranks)
-    for mesh in targets.resolve(variable if is_mesh else name or None):
+    for mesh in targets.resolve(variable if is_mesh(variable) else name or None):
         try:
             selected.append(select(mesh, ranks))
         except ValueError as refusal:

@@ -1,0 +1,65 @@
+"""Makes breakpoints fire inside `torch.compile`, whose generated code has none of the user's lines.
+
+While a breakpoint is in a function that has been compiled, the process runs eagerly. The compiled
+code is kept, and is used again as soon as the breakpoint goes.
+"""
+
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+from viceroy._runtime import hooks
+from viceroy.debug.engine import Engine
+from viceroy.debug.points import Point
+from viceroy.debug.tracer import Tracer
+
+
+class _Guard:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._traced: set[CodeType] = set()
+        #: Functions that were compiled while a breakpoint was in them, and were left as they are.
+        self._left_eager: list[CodeType] = []
+        self._users_stance: Any = None
+
+    def on_compiled(self, code: CodeType, _compiled: CodeType) -> CodeType | None:
+        """Returns the code to run in place of the compiled one."""
+        traced = sys.modules["torch._guards"].TracingContext.get_traced_code() or [code]
+        self._traced.update(traced)
+        if any(
+            self._engine.covers(point, each) for point in self._engine.placed for each in traced
+        ):
+            self._left_eager.append(code)
+            self._run_eagerly(True)
+            return code
+        # A graph break would show it only some of the locals, in a frame that is about to end.
+        return code if any("breakpoint" in each.co_names for each in traced) else None
+
+    def on_points(self, points: list[Point]) -> None:
+        traced = list(self._traced)
+        self._run_eagerly(any(self._engine.covers(p, code) for p in points for code in traced))
+
+    def _run_eagerly(self, eagerly: bool) -> None:
+        dynamo = sys.modules["torch._dynamo.eval_frame"]
+        if eagerly and self._users_stance is None:
+            self._users_stance = dynamo._set_stance(dynamo.DynamoStance("force_eager"))
+        elif not eagerly and self._users_stance is not None:
+            while self._left_eager:
+                dynamo.reset_code(self._left_eager.pop())
+            dynamo._set_stance(self._users_stance)
+            self._users_stance = None
+
+
+def install(engine: Engine) -> None:
+    def attach(dynamo: ModuleType) -> None:
+        guard = _Guard(engine)
+        dynamo.convert_frame.register_bytecode_hook(guard.on_compiled)
+        engine.on_points.append(guard.on_points)
+        # Otherwise it would compile the debugger, and what the user evaluates there.
+        skip = dynamo.types.FrameAction.SKIP
+        for name, member in vars(Tracer).items():
+            if name.startswith("_on_"):
+                strategy = dynamo.types.FrameExecStrategy(skip, skip)
+                dynamo.eval_frame.set_code_exec_strategy(member.__code__, strategy)
+
+    hooks.when_imported("torch._dynamo", attach)

@@ -1,0 +1,583 @@
+"""The debugger's part in each process: it holds the breakpoints, stops threads, and takes the
+session's commands. `debugger/session/session.cpp` is the other end."""
+
+import dataclasses
+import functools
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from viceroy._runtime import hooks
+from viceroy.debug import frames, locations, pauses, residents, stepping
+from viceroy.debug.frames import Entry, Origin
+from viceroy.debug.points import Point
+from viceroy.debug.residents import CONTROLLER, POST_MORTEM, Resident
+from viceroy.debug.tracer import Step, Tracer
+
+if TYPE_CHECKING:
+    from viceroy.debug.evaluation import Output
+    from viceroy.debug.halt import Halt
+
+type Json = dict[str, Any]
+
+#: A thread that comes to no new line in this many seconds is paused where it is.
+_PAUSE_GRACE = 0.25
+
+_current: "Engine | None" = None
+
+
+def current() -> "Engine":
+    assert _current is not None, "the debugger has not started in this process"
+    return _current
+
+
+@dataclasses.dataclass
+class _Held:
+    halt: "Halt"
+    resident: Resident
+    #: The thread that is stopped, or will be at its next line. None for a finished call.
+    ident: int | None
+
+
+class Engine:
+    """Commands come from one thread, and never block it. The rest is called on the threads of the
+    program, which it may stop."""
+
+    def __init__(self, emit: Callable[[int, int, Json], None]) -> None:
+        global _current
+        _current = self
+        #: Asked with the frame and the reason before a stop or a log message. False runs on.
+        self.stop_filter: Callable[[FrameType, str], bool] | None = None
+        #: More commands for pdb. Each returns its output, and whether the thread is to run on.
+        self.pdb_commands: dict[str, Callable[[str], tuple[str, bool]]] = {}
+        #: The enabled breakpoints at lines and functions, and who is told when they change.
+        self.placed: list[Point] = []
+        self.on_points: list[Callable[[list[Point]], None]] = []
+        self.residents: dict[int, Resident] = {}
+        self.emit = emit
+        self._lock = threading.RLock()
+        self._tracer = Tracer(self)
+        self._points: dict[tuple[int, int], Point] = {}
+        #: The last command for each breakpoint of each mesh. An older one can arrive after it.
+        self._latest: dict[tuple[int, int], Json] = {}
+        self._hold_serial = 0
+        self._held: dict[tuple[int, int], _Held] = {}
+        self._inside: set[int] = set()
+        self._early_pauses: set[int] = set()
+        os.register_at_fork(after_in_child=self._abandon)
+
+    def adopt(self, resident: Resident, commands: Sequence[Json]) -> None:
+        """Called before the resident runs any of the user's code."""
+        with self._lock:
+            self.residents[resident.mesh] = resident
+            for command in commands:
+                for event in self.handle(resident.mesh, command):
+                    if "answer" in event and event["answer"].get("state", "pending") != "pending":
+                        self._report_status(resident.mesh, command["id"], event["answer"])
+            if resident.mesh in self._early_pauses:
+                self._early_pauses.remove(resident.mesh)
+                self._on_pause(resident.mesh, {})
+
+    def retire(self, resident: Resident) -> None:
+        with self._lock:
+            self._end_step(resident.ident)
+            resident.ident = resident.instance = None
+            resident.pdbs.clear()
+            if self.residents.get(resident.mesh) is resident:  # Unless it has been respawned.
+                self._forget_points(resident.mesh)
+                if resident.failure is None:
+                    del self.residents[resident.mesh]
+
+    def breakpoint_commands(self, mesh: int) -> list[Json]:
+        with self._lock:
+            return [command for (of, _), command in self._latest.items() if of == mesh]
+
+    def reset_hits(self) -> None:
+        for point in list(self._points.values()):
+            point.hits = 0
+
+    def _abandon(self) -> None:
+        """A forked child has no way to the session, and must not stop."""
+        self._lock = threading.RLock()
+        self._tracer.abandon()
+        self.residents = {}
+
+    def handle(self, mesh: int, command: Json) -> list[Json]:
+        """Carries out a command for this process's actor of `mesh`. Returns the events that it
+        gives at once; later ones are emitted."""
+        with self._lock:
+            event = getattr(self, f"_on_{command['op']}")(mesh, command)
+        return [{"thread": command.get("thread", 0), **event}] if event else []
+
+    def _on_set_breakpoint(self, mesh: int, command: Json) -> Json:
+        status: Json = {}
+        key = mesh, command["id"]
+        if command["serial"] > self._latest.get(key, {"serial": 0})["serial"]:
+            self._latest[key] = command
+            had = self._points.pop(key, None)
+            try:
+                if command["op"] == "set_breakpoint":
+                    self._tracer.claim()
+                    point = Point(mesh, command)
+                    status = point.locate(self._class_of(mesh))
+                    if status["state"] != "refused":
+                        self._points[key] = point
+            except locations.Refused as refusal:
+                status = {"state": "refused", "message": str(refusal)}
+            if had or key in self._points:
+                self._apply_points()
+        return {"event": "answer", "request": command.get("request", 0), "answer": status}
+
+    _on_remove_breakpoint = _on_set_breakpoint
+
+    def _on_hold(self, _mesh: int, command: Json) -> None:
+        if command["serial"] > self._hold_serial:
+            self._hold_serial = command["serial"]
+            _hold_timeouts(command["paused"])
+
+    def _on_release(self, mesh: int, _command: Json) -> None:
+        for of, thread in list(self._held):
+            if of == mesh:
+                self._on_resume(mesh, {"thread": thread, "how": "continue"})
+        self._forget_points(mesh)
+        if not any(each.ident and each.mesh != mesh for each in self.residents.values()):
+            _hold_timeouts(False)
+
+    def _on_query(self, mesh: int, command: Json) -> Json | None:
+        question = command["question"]
+        if question.get("op") == "source":
+            lines = linecache.getlines(question.get("file", ""))
+            answer = {"text": "".join(lines)} if lines else {"error": "the rank has no such source"}
+        elif held := self._held.get((mesh, command["thread"])):
+            held.halt.ask(command["request"], question)
+            return None
+        else:
+            answer = {"error": "it is not stopped"}
+        return {"event": "answer", "request": command["request"], "answer": answer}
+
+    def _on_interrupt(self, mesh: int, command: Json) -> None:
+        if held := self._held.get((mesh, command["thread"])):
+            held.halt.interrupt()
+
+    def _on_resume(self, mesh: int, command: Json) -> None:
+        thread = command["thread"]
+        held = self._held.pop((mesh, thread), None)
+        step = None
+        if held and held.ident is not None:
+            if command["how"] != "continue":
+                step = stepping.plan(mesh, thread, held.halt, command)
+                if held.halt.stack[0][0].f_code.co_filename == frames.IDLE:
+                    step = stepping.trap(mesh, [], self._reach(held.resident))
+            if step:
+                self._tracer.begin(held.ident, step)
+            else:
+                self._tracer.end(held.ident)
+                self._tracer.rest()
+        if command["how"] != "continue" and step is None:
+            self._tell(mesh, {"event": "step_ended", "thread": thread})
+        if held:
+            held.halt.release()
+
+    def _on_call_off(self, mesh: int, command: Json) -> None:
+        thread = command["thread"]
+        if (mesh, thread) not in self._held:
+            self._early_pauses.discard(mesh)
+            self._tracer.call_off(mesh, thread)
+            self._tell(mesh, {"event": "step_ended", "thread": thread})
+
+    def _on_pause(self, mesh: int, _command: Json) -> Json | None:
+        resident = self.residents.get(mesh)
+        if resident is None:
+            self._early_pauses.add(mesh)
+        elif resident.ident is None:
+            return {"event": "step_ended"}
+        elif (mesh, 0) not in self._held:
+            try:
+                step = self._set_trap(resident, self._reach(resident))
+            except locations.Refused:
+                return {"event": "step_ended"}
+            grace = _PAUSE_GRACE if resident.is_busy else 0
+            timer = threading.Timer(grace, self._park, (resident, step))
+            timer.daemon = True
+            timer.start()
+        return None
+
+    def _on_post_mortem(self, mesh: int, _command: Json) -> Json | None:
+        resident = self.residents.get(mesh)
+        if resident is None or resident.failure is None:
+            return {"event": "step_ended"}
+        error, stack = resident.failure
+        halt = self._hold(resident, POST_MORTEM, None, stack, "post-mortem", error=error)
+        halt.serve_elsewhere()
+        return None
+
+    def _class_of(self, mesh: int) -> type | None:
+        resident = self.residents.get(mesh)
+        return resident.cls if resident else None
+
+    def _forget_points(self, mesh: int) -> None:
+        self._latest = {key: command for key, command in self._latest.items() if key[0] != mesh}
+        kept = {key: point for key, point in self._points.items() if point.mesh != mesh}
+        if len(kept) < len(self._points):
+            self._points = kept
+            self._apply_points()
+
+    def _apply_points(self) -> None:
+        enabled = [point for point in self._points.values() if point.enabled]
+        self.placed = [point for point in enabled if not point.on_error]
+        self._tracer.set_points(
+            self.placed,
+            raises=any(point.on_error == "raised" for point in enabled),
+            # An actor's uncaught errors come from the runtime, at no cost.
+            unwinds=any(p.on_error == "uncaught" and p.mesh == CONTROLLER for p in enabled),
+        )
+        for listener in self.on_points:
+            listener(self.placed)
+
+    def _tell(self, mesh: int, event: Json) -> None:
+        if resident := self.residents.get(mesh):
+            self.emit(mesh, resident.rank, event)
+
+    def _report_status(self, mesh: int, point: int, status: Json) -> None:
+        self._tell(mesh, {"event": "status", "breakpoint": point, **status})
+
+    def _end_step(self, ident: int | None) -> None:
+        with self._lock:
+            step = self._tracer.end(ident or 0)
+            self._tracer.rest()
+            if step and step.announced:
+                self._tell(step.mesh, {"event": "step_ended", "thread": step.thread})
+
+    # Pausing.
+
+    @staticmethod
+    def _reach(resident: Resident) -> Origin:
+        """An actor whose class is installed has no code that counts as the user's own."""
+        file = locations.globals_of(resident.cls).get("__file__") if resident.cls else None
+        return Origin.LIBRARY if "-packages/" in (file or "") else Origin.USER
+
+    def _set_trap(self, resident: Resident, reach: Origin) -> Step:
+        assert resident.ident is not None
+        step = stepping.trap(resident.mesh, [], reach)
+        # Frames that start from here on report themselves; those that are running are added next.
+        self._tracer.begin(resident.ident, step)
+        running = frames.stack(sys._current_frames().get(resident.ident))
+        self._tracer.extend(step, stepping.trap(resident.mesh, running, reach).frames)
+        return step
+
+    def _park(self, resident: Resident, step: Step) -> None:
+        """Reports a thread that has not come to the trap as stopped. The trap stays set."""
+        with self._lock:
+            if resident.ident is None or self._tracer.step_of(resident.ident) is not step:
+                return
+            instance = resident.instance
+            if stack := frames.stack(sys._current_frames().get(resident.ident)):
+                detail = stepping.describe_wait(stack)
+                self._set_trap(resident, Origin.LIBRARY)
+            elif instance and instance.loop and (stack := frames.awaiting_stack(instance.loop)):
+                detail = "awaiting"
+            else:
+                scope = locations.globals_of(resident.cls) if resident.cls else {}
+                stack = frames.idle_stack(instance and instance.actor, scope)
+                detail = "idle: it stops when it next runs code"
+            halt = self._hold(resident, 0, resident.ident, stack, "pause", detail)
+        halt.serve()
+
+    # What the tracer reports. See `tracer.Listener`.
+
+    def covers(self, point: Point, code: CodeType) -> bool:
+        cls = self._class_of(point.mesh)
+        if point.function:
+            if not locations.is_function(point.function, code, cls):
+                return False
+            if not point.verified:
+                point.verified = True
+                self._report_status(point.mesh, point.id, {"state": "verified"})
+            return True
+        if not locations.same_file(point.file, code.co_filename):
+            return False
+        if not point.verified and code.co_filename not in point.tried:
+            point.tried.add(code.co_filename)
+            self._report_status(point.mesh, point.id, point.locate(cls, code.co_filename))
+        return point.line in locations.lines_of(code)
+
+    def entered(self, frame: FrameType, points: Sequence[Point]) -> None:
+        resident = self._owner(frame, points)
+        if resident and (due := self._due(resident, frame, points)):
+            self._stop_at_next_line(resident, frame, "breakpoint", due)
+
+    def reached(self, frame: FrameType, points: Sequence[Point], step: Step | None) -> None:
+        resident = self._owner(frame, points, step)
+        if resident is None:
+            return
+        due = [*self._due(resident, frame, points), *(step.breakpoints if step else ())]
+        if due or step:
+            reason = step.reason if step and not due else "breakpoint"
+            stack = frames.stack(frame)
+            self._stop(resident, stack, reason, step=None if due else step, points=due)
+
+    def returning(self, frame: FrameType, value: object, step: Step) -> None:
+        from viceroy.debug import values
+
+        resident = self._owner(frame, (), step)
+        if resident is None:
+            return
+        stack = frames.stack(frame)
+        detail = f"{frame.f_code.co_name} returned {values.summarize(value)}"
+        callers = [index for index, (each, _) in enumerate(stack) if index and each in step.frames]
+        sequel = len(stack) == 1 and stepping.next_statement(step.mesh, step.thread, frame)
+        if sequel:
+            sequel.reason, sequel.announced = step.reason, step.announced
+            self._tracer.begin(get_ident(), sequel)
+        elif step.returns:
+            self._stop(resident, stack, step.reason, detail, step=step, returned=(value,))
+        elif callers:
+            self._stop(resident, stack[callers[0] :], step.reason, detail, step=step)
+        else:
+            self._end_step(get_ident())
+
+    def raised(self, frame: FrameType, error: BaseException) -> None:
+        traceback = error.__traceback__
+        if not _is_failure(error) or traceback is None:
+            return
+        below = frames.traceback_stack(traceback.tb_next)
+        if all(frames.origin(each.f_code) != Origin.USER for each, _ in below):
+            live = frames.stack(frame)
+            self._stop_on_error("raised", error, below + live, len(live))
+
+    def unwound(self, frame: FrameType, error: BaseException, step: Step | None) -> None:
+        stack = frames.traceback_stack(error.__traceback__) if _is_failure(error) else []
+        if step and stack and (resident := self._owner(frame, (), step)):
+            self._stop(resident, stack, "exception", error=error, live=0)
+        elif step:
+            self._end_step(get_ident())
+        elif stack and not frames.stack(frame.f_back):
+            self._stop_on_error("uncaught", error, stack, 0, only=CONTROLLER)
+
+    # Stops that the program, or the runtime, asks for.
+
+    def failed(self, resident: Resident, error: BaseException) -> None:
+        """An error has left an endpoint."""
+        stack = frames.traceback_stack(error.__traceback__)
+        # A program that runs out of memory tries again with less, so must get all of it back.
+        keeps = stack and "MemoryError" not in type(error).__name__
+        resident.failure = (error, stack) if keeps else None
+        if stack and _is_failure(error):
+            self._stop_on_error("uncaught", error, stack, 0)
+        resident.shown = None
+
+    def set_trace(self, frame: FrameType) -> bool:
+        """Stops at the next line, as pdb does. False if the thread is none of the session's."""
+        resident = residents.owner(self.residents, frame)
+        if resident and get_ident() not in self._inside:
+            self._stop_at_next_line(resident, frame, "breakpoint()")
+        return resident is not None
+
+    def stop_here(
+        self, frame: FrameType, reason: str, detail: str = "", error: BaseException | None = None
+    ) -> None:
+        """Stops this thread until it is resumed: in `frame`, or in the frames of `error`."""
+        resident = residents.owner(self.residents, frame)
+        failed = frames.traceback_stack(error.__traceback__) if error else []
+        stack = failed or frames.stack(frame) or frames.idle_stack(None, {})
+        if resident and get_ident() not in self._inside:
+            live = 0 if failed else None
+            self._stop(resident, stack, reason, detail, error=error, live=live, filtered=False)
+
+    def _owner(
+        self, frame: FrameType, points: Sequence[Point], step: Step | None = None
+    ) -> Resident | None:
+        if get_ident() in self._inside:
+            return None
+        if step:
+            return self.residents.get(step.mesh)
+        if frames.origin(frame.f_code) > Origin.LIBRARY and not frames.called_by_user(frame):
+            return None
+        return residents.owner(self.residents, frame, [point.mesh for point in points])
+
+    def _due(self, resident: Resident, frame: FrameType, points: Sequence[Point]) -> list[Point]:
+        """Those of `points` that stop here. The ones that only log do so."""
+        due = []
+        for point in points:
+            try:
+                if point.mesh != resident.mesh or not point.is_due(frame):
+                    continue
+                if not point.logs:
+                    due.append(point)
+                elif self.stop_filter is None or self.stop_filter(frame, "breakpoint"):
+                    self._log(resident, point, point.message(frame))
+            except (Exception, SystemExit) as error:
+                if not point.has_failed:
+                    from viceroy.debug.values import describe_error
+
+                    point.has_failed = True
+                    text = f"breakpoint {point.id} is passed over: {describe_error(error)}"
+                    self._log(resident, point, text, error=True)
+        return due
+
+    def _log(self, resident: Resident, point: Point, text: str, error: bool = False) -> None:
+        if point.prints and not error:
+            print(text, flush=True)
+        else:
+            event = {"event": "logged", "breakpoint": point.id, "text": text, "error": error}
+            self._tell(resident.mesh, {**event, "thread": resident.current_thread()[0]})
+
+    def _stop_at_next_line(
+        self, resident: Resident, frame: FrameType, reason: str, points: Sequence[Point] = ()
+    ) -> None:
+        with self._lock:
+            earlier = self._tracer.step_of(get_ident())
+            step = Step(resident.mesh, resident.current_thread()[0], [frame], frame, returns=True)
+            step.reason, step.breakpoints = reason, points
+            step.announced = earlier is not None and earlier.announced
+            self._tracer.begin(get_ident(), step)
+
+    def _stop_on_error(
+        self,
+        kind: str,
+        error: BaseException,
+        stack: list[Entry],
+        live: int,
+        only: int | None = None,
+    ) -> None:
+        points = [
+            point
+            for point in list(self._points.values())
+            if point.on_error == kind and only in (None, point.mesh)
+        ]
+        frame = stack[frames.focus(stack)][0]
+        resident = points and self._owner(frame, points)
+        if not resident or resident.shown is error:
+            return
+        if due := self._due(resident, frame, points):
+            self._stop(resident, stack, "exception", points=due, error=error, live=live)
+
+    def _stop(
+        self,
+        resident: Resident,
+        stack: list[Entry],
+        reason: str,
+        detail: str = "",
+        *,
+        step: Step | None = None,
+        points: Sequence[Point] = (),
+        error: BaseException | None = None,
+        returned: tuple[object] | None = None,
+        live: int | None = None,
+        filtered: bool = True,
+    ) -> None:
+        """Blocks until the thread is resumed. `step` is the only cause, if given. `live` counts
+        the outer frames that have not finished, if some have."""
+        ident = get_ident()
+        thread, name = resident.current_thread()
+        if not stack or filtered and self.stop_filter and not self.stop_filter(stack[0][0], reason):
+            if (pending := self._tracer.step_of(ident)) and pending.reason.startswith("breakpoint"):
+                self._end_step(ident)
+            return
+        with self._lock:
+            if step and self._tracer.step_of(ident) is not step:
+                return  # It was called off just now.
+            self._tracer.end(ident)
+            for point in points:
+                point.enabled = not point.temporary
+            halt = self._hold(resident, thread, ident, stack, reason, detail, error, name, points)
+            halt.returned = returned
+            if returned or live is not None:
+                halt.live = halt.live[1 if live is None else len(stack) - live :]
+            if error and not live:
+                resident.shown = error
+            self._inside.add(ident)
+        try:
+            halt.serve()
+        finally:
+            self._inside.discard(ident)
+            if (held := self._held.get((resident.mesh, thread))) and held.halt is halt:
+                del self._held[resident.mesh, thread]  # Ctrl-C, in the controller.
+                self._tell(resident.mesh, {"event": "thread_gone", "thread": thread})
+
+    def _hold(
+        self,
+        resident: Resident,
+        thread: int,
+        ident: int | None,
+        stack: list[Entry],
+        reason: str,
+        detail: str = "",
+        error: BaseException | None = None,
+        name: str = "",
+        points: Sequence[Point] = (),
+    ) -> "Halt":
+        """Records a stop, and tells the session."""
+        # A process that never stops need not load these.
+        from viceroy.debug import inspection, values
+        from viceroy.debug.halt import Halt
+
+        def reply(request: int, answer: Json) -> None:
+            event = {"event": "answer", "thread": thread, "request": request, "answer": answer}
+            self.emit(resident.mesh, resident.rank, event)
+
+        def announce(update: bool) -> None:
+            event = {
+                "event": "stopped",
+                "thread": thread,
+                "thread_name": name,
+                "reason": reason,
+                "detail": detail or (values.describe_error(error) if error else ""),
+                "breakpoints": [] if update else [point.id for point in points],
+                "update": update,
+                **inspection.place(*stack[focus]),
+            }
+            self.emit(resident.mesh, resident.rank, event)
+
+        # One who asked to stop in a library wants to see it. Otherwise the user's own line matters.
+        focus = frames.focus(stack) if error or reason == "pause" else 0
+        run_pdb = functools.partial(self._run_pdb, resident, thread, announce)
+        halt = Halt(stack, focus, reply, run_pdb, error)
+        parked = self._held.get((resident.mesh, thread))
+        self._held[resident.mesh, thread] = _Held(halt, resident, ident)
+        if parked:
+            parked.halt.release()
+        announce(update=parked is not None)
+        return halt
+
+    def _run_pdb(
+        self,
+        resident: Resident,
+        thread: int,
+        announce: Callable[[bool], None],
+        halt: "Halt",
+        question: Json,
+        output: "Output",
+    ) -> Json:
+        from viceroy.debug.rank_pdb import RankPdb
+
+        def break_lines(file: str) -> list[int]:
+            points = (each for each in list(self._points.values()) if each.mesh == resident.mesh)
+            return [
+                each.line for each in points if each.file and locations.same_file(each.file, file)
+            ]
+
+        if thread not in resident.pdbs:
+            resident.pdbs[thread] = RankPdb(self.pdb_commands, break_lines)
+        before = halt.stack[0]
+        answer = resident.pdbs[thread].run_line(halt, question, output)
+        if halt.stack[0] != before:  # It jumped.
+            announce(True)
+        return answer
+
+
+def _is_failure(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(
+        error, StopIteration | StopAsyncIteration
+    )
+
+
+def _hold_timeouts(paused: bool) -> None:
+    if paused != pauses.active():
+        pauses.note(paused)
+        hooks.suspend_timeouts(paused)

@@ -1,0 +1,177 @@
+"""Reaches the `multiprocessing` children of an actor, such as a DataLoader's workers.
+
+Each gets an engine of its own, with its actor's breakpoints, and speaks to the session through a
+socket of its parent's. The session sees it as one more thread of the actor.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from viceroy._runtime import hooks
+from viceroy.debug import engine, entry_points, residents
+from viceroy.debug.engine import Engine, Json
+
+_FOR_ALL = ("set_breakpoint", "remove_breakpoint", "release")
+
+
+class _Line:
+    """JSON messages over a socket."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self._lock = threading.Lock()
+
+    def send(self, message: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):  # The reader hears of the end.
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._socket, self._socket.makefile("rb") as file, contextlib.suppress(OSError):
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+
+@dataclasses.dataclass(eq=False)
+class _Worker:
+    line: _Line
+    mesh: int
+    #: Its threads that have stopped at some time.
+    threads: set[int] = dataclasses.field(default_factory=set)
+
+
+_workers: list[_Worker] = []
+_listening = threading.Lock()
+
+
+def _start(target: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=target, args=args, name="viceroy workers", daemon=True).start()
+
+
+def _address(directory: str, use: Callable[[str], None]) -> None:
+    """A socket's path is limited to 107 bytes, so it goes through a descriptor."""
+    folder = os.open(directory, os.O_PATH)
+    try:
+        use(f"/proc/self/fd/{folder}/debug.socket")
+    finally:
+        os.close(folder)
+
+
+def install(directory: str) -> None:
+    """In a proc, whose private folder is `directory`."""
+
+    def wrap(module: ModuleType) -> None:
+        start = module.BaseProcess.start
+
+        @functools.wraps(start)
+        def start_with_ticket(process: Any) -> None:
+            from multiprocessing import util
+
+            parent = engine.current()
+            if resident := residents.owner(parent.residents, sys._getframe(1)):
+                if _listening.acquire(blocking=False):
+                    _listen(directory)
+                commands = parent.breakpoint_commands(resident.mesh)
+                ticket = _Ticket(directory, resident.mesh, resident.rank, process.name, commands)
+                process._viceroy_ticket = ticket  # A spawned child unpickles it.
+                util.register_after_fork(ticket, _Ticket.redeem)
+            try:
+                start(process)
+            finally:
+                vars(process).pop("_viceroy_ticket", None)
+
+        module.BaseProcess.start = start_with_ticket
+
+    hooks.when_imported("multiprocessing.process", wrap)
+
+
+def forward(mesh: int, command: Json) -> bool:
+    """Passes a command on to the workers concerned. True if it was for one of them alone."""
+    for worker in list(_workers):
+        if worker.mesh == mesh and command.get("thread") in worker.threads:
+            worker.line.send(command)
+            return True
+        if worker.mesh == mesh and command["op"] in _FOR_ALL:
+            worker.line.send(command)
+    return False
+
+
+def _listen(directory: str) -> None:
+    def accept() -> None:
+        while True:
+            _start(_relay, _Line(listener.accept()[0]))
+
+    listener = socket.socket(socket.AF_UNIX)
+    _address(directory, listener.bind)
+    listener.listen(128)
+    _start(accept)
+
+
+def _relay(line: _Line) -> None:
+    parent = engine.current()
+    messages = iter(line)
+    hello = next(messages, None)
+    if hello is None:
+        return
+    mesh, rank = hello
+    _workers.append(worker := _Worker(line, mesh))
+    for command in parent.breakpoint_commands(mesh):  # Some may be newer than its ticket.
+        line.send(command)
+    for event in messages:
+        if event["event"] == "stopped":
+            worker.threads.add(event["thread"])
+        parent.emit(mesh, rank, event)
+    _workers.remove(worker)
+    for thread in worker.threads:
+        parent.emit(mesh, rank, {"event": "thread_gone", "thread": thread})
+
+
+@dataclasses.dataclass(eq=False)
+class _Ticket:
+    """What a child needs to join the session."""
+
+    directory: str
+    mesh: int
+    rank: int
+    name: str
+    commands: list[Json]
+    redeemed: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        entry_points.install()
+        self.redeem()
+
+    def redeem(self) -> None:
+        if self.redeemed:
+            return
+        self.redeemed = True
+        _listening.acquire(blocking=False)  # Its own children use the same socket.
+        connected = socket.socket(socket.AF_UNIX)
+        try:
+            _address(self.directory, connected.connect)
+        except OSError:  # The proc has ended.
+            connected.close()
+            return
+        line = _Line(connected)
+        line.send([self.mesh, self.rank])
+        own = Engine(lambda _mesh, _rank, event: line.send(event))
+        resident = residents.Resident(self.mesh, self.rank, threading.get_ident())
+        resident.thread, resident.thread_name = os.getpid(), self.name
+        own.adopt(resident, self.commands)
+        _start(self._obey, own, line)
+
+    def _obey(self, own: Engine, line: _Line) -> None:
+        for command in line:
+            for event in own.handle(self.mesh, command):
+                if command["op"] not in _FOR_ALL:
+                    line.send(event)
+        own.residents = {}
+        own.handle(self.mesh, {"op": "release"})

@@ -1,0 +1,67 @@
+"""%break, %attach and %debug."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    from IPython.core.error import UsageError
+
+    try:
+        yield
+    except (ValueError, LookupError, RuntimeError, TimeoutError) as error:
+        raise UsageError(str(error)) from None
+
+
+def register(shell: Any) -> None:
+    local_debug = shell.find_line_magic("debug")
+
+    def break_(line: str) -> Any:
+        """Set, list or remove breakpoints on the ranks.
+
+            %break [MESH [RANKS]] PLACE [--hits N] [--log TEXT] [--once] [if CONDITION]
+            %break [MESH [RANKS]] --errors      stop where an endpoint raises
+            %break                              list them
+            %break --remove N                   or --clear, for all
+
+        PLACE is train.py:42, In[3]:7 or a function's name, such as Trainer.step.
+        """
+        from viceroy.debug import commands
+
+        with _as_usage_errors():
+            return commands.break_line(line, shell.user_ns)
+
+    def attach(line: str) -> None:
+        """Open pdb on stopped ranks.
+
+            %attach [MESH [RANKS]] [--pause] [--wait]
+
+        With several ranks, each command goes to all of them, and equal answers are shown once. If
+        none is stopped, they are paused after a few seconds: at once with --pause, and never with
+        --wait. `continue` and `quit` let them run on, and `detach` leaves them stopped.
+        """
+        from viceroy.debug import prompt, ranks
+
+        words = line.split()
+        text = " ".join(word for word in words if word not in ("--pause", "--wait"))
+        with _as_usage_errors():
+            target = ranks.parse_target(text, shell.user_ns) if text else None
+            prompt.attach(target, pause="--pause" in words, wait="--wait" in words)
+
+    def debug(line: str) -> Any:
+        """After an error from an actor, open pdb on its frames, on the ranks where it began.
+        Otherwise, and with any argument, this is IPython's own %debug."""
+        from viceroy.debug import stopped
+
+        if line.strip() or not stopped.remote_origin(getattr(sys, "last_value", None)):
+            return local_debug(line)
+        with _as_usage_errors():
+            return stopped.post_mortem().pdb()
+
+    for function in (break_, attach, debug):
+        # IPython would otherwise fill in the braces of a log message or a condition.
+        vars(function)["_ipython_magic_no_var_expand"] = function is not attach
+        shell.register_magic_function(function, "line", function.__name__.rstrip("_"))
