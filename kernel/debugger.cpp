@@ -9,8 +9,8 @@ constexpr std::uint32_t hash_seed = 0xc70f6907;
 constexpr const char* path_prefix = "/viceroy-cell/";
 constexpr const char* path_suffix = ".py";
 
-nl::json member(const nl::json& object, const char* key, nl::json otherwise = {}) {
-  return object.contains(key) ? object[key] : std::move(otherwise);
+nl::json member(const nl::json& object, const char* key, const nl::json& otherwise = {}) {
+  return object.contains(key) ? object[key] : otherwise;
 }
 
 nl::json response(const nl::json& request, bool success) {

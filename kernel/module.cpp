@@ -1,4 +1,5 @@
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <thread>
 #include <utility>
@@ -51,7 +52,7 @@ void publish(const Channels& channels, const Parent& parent, const std::string& 
   std::this_thread::sleep_for(pause);
 }
 
-std::string ask(const Channels& channels, const std::string& prompt, bool password) {
+std::optional<std::string> ask(const Channels& channels, const std::string& prompt, bool password) {
   const py::gil_scoped_release released;
   return channels.server->ask(prompt, password, [] {
     const py::gil_scoped_acquire gil;

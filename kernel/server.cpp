@@ -6,7 +6,6 @@
 #include <cstdio>
 #include <future>
 #include <xeus-zmq/xcontrol_default_runner.hpp>
-#include <xeus-zmq/xserver_zmq_split.hpp>
 #include <xeus-zmq/xshell_runner.hpp>
 #include <zmq.hpp>
 
@@ -99,8 +98,9 @@ void Server::emit(const std::string& type, nl::json parent_header, nl::json cont
           xeus::channel::SHELL);
 }
 
-std::string Server::ask(const std::string& prompt, bool password,
-                        const std::function<void()>& poll) {
+std::optional<std::string> Server::ask(const std::string& prompt, bool password,
+                                       const std::function<void()>& poll) {
+  const std::uint64_t cell = cells_ended_;
   std::unique_lock turn(stdin_mutex_, std::defer_lock);
   while (!turn.try_lock_for(poll_interval)) poll();
 
@@ -121,13 +121,14 @@ std::string Server::ask(const std::string& prompt, bool password,
   // A late answer to an abandoned prompt is no answer to this one.
   while (prompt_abandoned_ && exchange_stdin(request(false))) continue;
   prompt_abandoned_ = true;
-  for (bool first = true;; first = false) {
+  for (bool first = true; cell == cells_ended_; first = false) {
     poll();
     if (auto answer = exchange_stdin(request(first))) {
       prompt_abandoned_ = false;
-      return *std::move(answer);
+      return answer;
     }
   }
+  return std::nullopt;
 }
 
 std::optional<std::string> Server::exchange_stdin(xeus::xmessage request) {
@@ -203,6 +204,7 @@ nl::json Server::execute(const xeus::xmessage& request) {
     cell_sender_ = request.identities();
   }
   nl::json content = shell_.handle(request, parent);
+  ++cells_ended_;
   std::fflush(stdout);
   // The queue is read before the reply goes, so that a cell sent in answer to it is not aborted.
   if (has(content, "status", "error") && !silent &&

@@ -8,15 +8,10 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <xeus/xeus_context.hpp>
-#include <xeus/xserver.hpp>
+#include <xeus-zmq/xserver_zmq_split.hpp>
 
 #include "output/outbox.hpp"
 #include "output/signals.hpp"
-
-namespace xeus {
-class xserver_zmq_split;
-}
 
 namespace viceroy::kernel {
 /// What the server needs from the interpreter. Called on the main thread, without the GIL.
@@ -40,9 +35,10 @@ class Server final : public xeus::xserver {
   /// Publishes a message. From any thread.
   void emit(const std::string& type, nl::json parent_header, nl::json content,
             nl::json metadata = nl::json::object(), xeus::buffer_sequence buffers = {});
-  /// Asks the client that sent the latest cell for a line. From any thread. `poll` is called ten
-  /// times a second and after a signal, and gives up the wait by throwing.
-  std::string ask(const std::string& prompt, bool password, const std::function<void()>& poll);
+  /// Asks the client that sent the running cell for a line. From any thread. Gives nothing if the
+  /// cell ends first. `poll` is called ten times a second and after a signal, and may throw.
+  std::optional<std::string> ask(const std::string& prompt, bool password,
+                                 const std::function<void()>& poll);
   /// Interrupts the main thread and its child processes, as a client's SIGINT would.
   void interrupt() const;
 
@@ -85,6 +81,7 @@ class Server final : public xeus::xserver {
   std::optional<SignalsBlocked> starting_;
   std::deque<Queued> queued_;
 
+  std::atomic<std::uint64_t> cells_ended_ = 0;
   std::mutex cell_mutex_;
   nl::json cell_header_ = nl::json::object();
   xeus::xmessage::guid_list cell_sender_;

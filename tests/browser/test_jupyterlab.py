@@ -1,80 +1,10 @@
 """The kernel and its debugger in JupyterLab, used as a person would."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-import uuid
-
-import nbformat
-import pytest
-
-expect = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed").expect
+from playwright.sync_api import expect
 
 
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    """A running JupyterLab: its folder, and its address with a place for a notebook's name."""
-    home = tmp_path_factory.mktemp("lab")
-    folder = home / "notebooks"
-    folder.mkdir()
-    places = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    settings = home / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
-    settings.mkdir(parents=True)
-    (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
-    command = [
-        *[sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"],
-        *["--port=0", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"],
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
-    ]
-    env = {**os.environ, **{name: str(home / name) for name in places}}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=folder, env=env, **pipes) as server:
-        try:
-            for line in server.stdout:
-                if found := re.search(r"(http://127.0.0.1:\d+/lab)\?(token=\w+)", line):
-                    break
-            assert found, "JupyterLab did not start"
-            with subprocess.Popen(["cat"], stdin=server.stdout, stdout=sys.stderr) as log:
-                try:
-                    yield folder, f"{found[1]}/workspaces/{{}}/tree/{{}}?{found[2]}"
-                finally:
-                    log.terminate()
-        finally:
-            server.terminate()
-
-
-class Notebook:
-    def __init__(self, page, lab, name, *sources):
-        folder, address = lab
-        cells = [nbformat.v4.new_code_cell(source) for source in sources]
-        metadata = {"kernelspec": {"name": "viceroy", "display_name": "Viceroy"}}
-        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), folder / name)
-        self.page = page
-        page.goto(address.format(uuid.uuid4().hex, name))
-        expect(page.get_by_text("Viceroy | Idle")).to_be_visible()
-        self.command("application:toggle-left-area")
-
-    def command(self, name):
-        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
-
-    def cell(self, index):
-        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
-
-    def output(self, index):
-        return self.cell(index).locator(".jp-Cell-outputArea")
-
-    def run(self, index):
-        self.cell(index).locator(".jp-InputPrompt").click()
-        self.page.keyboard.press("Control+Enter")
-
-
-def test_a_days_work(page, lab, screenshot):
-    notebook = Notebook(
-        page,
-        lab,
+def test_a_days_work(page, open_notebook, screenshot):
+    notebook = open_notebook(
         "work.ipynb",
         "import ipywidgets\n_ = ipywidgets.interact(lambda n: print(n * n), n=(0, 12))",
         "from tqdm.auto import tqdm\nimport matplotlib.pyplot as plt\n"
@@ -98,3 +28,57 @@ def test_a_days_work(page, lab, screenshot):
     notebook.command("notebook:interrupt-kernel")
     expect(notebook.output(2)).to_contain_text("KeyboardInterrupt")
     screenshot("jupyterlab-work")
+
+
+TRAINER = """from viceroy.actor import Actor, current_rank, endpoint, this_host
+
+class Trainer(Actor):
+    def loss(self, batch):
+        errors = [(x - 2) ** 2 for x in batch]
+        mean = sum(errors) / len(errors)
+        return mean
+
+    @endpoint
+    def step(self, lr):
+        batch = [current_rank().rank + i for i in range(4)]
+        return lr * self.loss(batch)
+
+trainers = this_host().spawn_procs({"gpus": 4}).spawn("trainers", Trainer)
+trainers"""
+
+CALL = """losses = trainers.step.call(lr=0.5).get()
+total = sum(losses.values())
+total"""
+
+
+def test_a_click_in_the_gutter_stops_the_ranks_and_then_the_cell(page, open_notebook, screenshot):
+    notebook = open_notebook("train.ipynb", TRAINER, CALL)
+    notebook.run(0)
+    expect(notebook.output(0)).to_contain_text("ActorMesh")
+    page.locator(".jp-DebuggerBugButton").click()
+    frames = page.locator(".jp-DebuggerCallstack-body li")
+    variables = page.locator(".jp-DebuggerVariables-body:visible")
+    expect(variables).to_contain_text("trainers")
+
+    notebook.click_gutter(0, line=6)
+    notebook.click_gutter(1, line=3)
+    notebook.run(1)
+    expect(frames).to_contain_text(["loss [trainers ranks 0-3]", "step [trainers ranks 0-3]"])
+    expect(variables).to_contain_text("[4, 1, 0, 1]")
+    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("mean = sum")
+
+    page.keyboard.press("F10")
+    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("return mean")
+    expect(variables).to_contain_text("1.5")
+    screenshot("jupyterlab-ranks")
+    frames.nth(1).click()
+    expect(variables).to_contain_text("lr")
+
+    page.keyboard.press("F9")
+    expect(frames).to_contain_text(["<module>"])
+    expect(variables).to_contain_text("7.0")
+    page.reload()
+    expect(frames).to_contain_text(["<module>"])
+    notebook.command("debugger:continue")
+    expect(frames).to_have_count(0)
+    expect(page.get_by_text("Viceroy | Idle")).to_be_visible()

@@ -103,7 +103,7 @@ class Client:
                 "input was asked for, but no running cell has a front end that can give it"
             )
         answer = self.channels.ask(prompt.encode(errors="replace"), password)
-        if answer == "\x04":
+        if answer is None or answer == "\x04":
             raise EOFError
         return answer
 

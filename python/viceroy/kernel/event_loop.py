@@ -62,6 +62,9 @@ class EventLoop:
                     cancel()
                 except SystemExit:
                     continue  # It stays with the task that raised it.
+            # Settings such as NumPy's print options are kept in the task's copy of the context.
+            for variable, value in task.get_context().items():
+                variable.set(value)
             return task.result()
         finally:
             self.cancelled_by_interrupt = False

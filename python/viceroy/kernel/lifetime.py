@@ -16,7 +16,7 @@ _EXIT_TIME = 10
 
 def begin() -> None:
     ignore_interrupts()
-    # A crash is reported to Jupyter's log: descriptor 2 is soon a pipe that only this process reads.
+    # A crash goes to Jupyter's log: descriptor 2 is soon a pipe that only this process reads.
     faulthandler.enable(os.dup(2))
     if int(os.environ.get("JPY_PARENT_PID", 0)) > 1:
         threading.Thread(

@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+
 from kernel_client import Kernel
 
 
@@ -82,6 +83,19 @@ def test_input_and_getpass(kernel):
 
 def test_input_from_another_thread(kernel):
     assert kernel.run("import asyncio; await asyncio.to_thread(input)", ["hi"]).result == "'hi'"
+
+
+def test_a_prompt_does_not_outlast_its_cell(kernel):
+    cell = kernel.start("import asyncio; await asyncio.to_thread(input)")
+    kernel.wait_until(lambda: cell.prompts)
+    kernel.interrupt()
+    kernel.finish(cell)
+    assert kernel.run("input()", ["next"]).result == "'next'"
+
+
+def test_settings_made_in_a_cell_that_awaits_last(kernel):
+    kernel.run("import asyncio, decimal; await asyncio.sleep(0); decimal.getcontext().prec = 3")
+    assert kernel.run("decimal.Decimal(1) / 3").result == "Decimal('0.333')"
 
 
 def test_post_mortem_of_a_cell(kernel):

@@ -26,6 +26,7 @@ def interrupted(kernel, code, interrupt=None):
         "async def spin():\n  while True: pass\nawait asyncio.gather(spin(), asyncio.sleep(1000))",
         "asyncio.run(asyncio.sleep(1000))",
         "input()",
+        "await asyncio.to_thread(input)",
     ],
 )
 def test_a_busy_cell(kernel, code):

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+
 from kernel_client import TIMEOUT, Kernel
 
 START_THINGS = """
