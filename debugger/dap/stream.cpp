@@ -19,6 +19,7 @@ namespace viceroy::dap {
 namespace {
 /// How long a controller may take to read a request, or to say goodbye.
 constexpr int patience_seconds = 10;
+constexpr std::size_t max_reason_bytes = 4096;
 
 /// Waits for some bytes. Gives none at the end, or on an error such as a reset connection.
 std::string read_some(const os::Fd& from) {
@@ -168,6 +169,8 @@ class Relay {
   void read_output(os::Fd& pipe, const std::string& category) {
     const std::string bytes = read_some(pipe);
     if (bytes.empty()) pipe.reset();
+    if (category == "stderr")
+      first_errors_.append(bytes, 0, max_reason_bytes - first_errors_.size());
     std::string& text = unprinted_[category].append(bytes);
     const std::size_t whole = text.size() - (pipe ? unfinished_bytes(text) : 0);
     if (whole > 0)
@@ -185,8 +188,10 @@ class Relay {
     }
     debuggee_ = {.pid = debuggee_.pid};
     process_.reset();
-    for (const auto& [seq, request] : std::exchange(unanswered_, {}))
-      send(error_response(request, "the program has ended"));
+    for (const auto& [seq, request] : std::exchange(unanswered_, {})) {
+      const bool said_why = request.command == "launch" && !first_errors_.empty();
+      send(error_response(request, said_why ? first_errors_ : "the program has ended"));
+    }
     if (launched_) send(event("exited", {{"exitCode", status}}));
     send(event("terminated", nullptr));
   }
@@ -202,6 +207,7 @@ class Relay {
   bool done_ = false;
   std::multimap<std::int64_t, Envelope> unanswered_;
   std::map<std::string, std::string> unprinted_;
+  std::string first_errors_;  // Why it could not start, if it did not.
   std::int64_t last_seq_ = 0;
 };
 }  // namespace

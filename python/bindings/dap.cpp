@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "dap/stream.hpp"
+#include "gil.hpp"
 #include "submodule.hpp"
 
 namespace py = pybind11;
@@ -56,7 +57,7 @@ std::shared_ptr<Adapter> make_adapter(Session& session, py::function send, py::f
   };
   Options options{.program = program_of(std::move(ask)), .one_thread = one_thread};
   return {new Adapter(session, std::move(deliver), std::move(options)), [](Adapter* adapter) {
-            const py::gil_scoped_release released;
+            const viceroy::bindings::WithoutGil released;
             delete adapter;
           }};
 }
@@ -64,7 +65,7 @@ std::shared_ptr<Adapter> make_adapter(Session& session, py::function send, py::f
 void serve(Session& session, int socket, py::function ask, std::string replayed) {
   const Fd owned(socket);
   Options options{.program = program_of(std::move(ask)), .replayed = std::move(replayed)};
-  const py::gil_scoped_release released;
+  const viceroy::bindings::WithoutGil released;
   viceroy::dap::serve(session, owned, std::move(options));
 }
 
@@ -77,7 +78,7 @@ void relay(int from_editor, int to_editor, py::function open, py::function reap)
             return viceroy::dap::Debuggee{pid, Fd(socket), Fd(output), Fd(errors)};
           },
       .reap = [reap = Callback(std::move(reap))] { return reap.call<int>(); }};
-  const py::gil_scoped_release released;
+  const viceroy::bindings::WithoutGil released;
   viceroy::dap::relay(Fd(from_editor), Fd(to_editor), launcher);
 }
 
@@ -85,7 +86,7 @@ void bind(py::module_& module) {
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
       .def(py::init(&make_adapter), py::keep_alive<1, 2>())
       .def("handle", &Adapter::handle)
-      .def("close", &Adapter::close, py::call_guard<py::gil_scoped_release>());
+      .def("close", &Adapter::close, py::call_guard<viceroy::bindings::WithoutGil>());
   module.def("serve", serve);
   module.def("relay", relay);
 }

@@ -81,6 +81,11 @@ class Client:
             assert body is not None, f"the adapter ended after {self.history[-10:]}"
             self._accept(body)
 
+    def forget(self):
+        """Drops the events that the adapter has sent, so that the next test starts afresh."""
+        self.threads()
+        self._unclaimed.clear()
+
     def write(self, data):
         self.process.stdin.write(data)
         self.process.stdin.flush()
@@ -126,10 +131,10 @@ class Client:
         self.request(command, **arguments)
         self.event("initialized")
 
-    def set_breakpoints(self, path, *points):
+    def set_breakpoints(self, path, *points, **source):
         points = [{"line": point} if isinstance(point, int) else point for point in points]
-        body = self.request("setBreakpoints", source={"path": str(path)}, breakpoints=points)
-        return body["breakpoints"]
+        source["path"] = str(path)
+        return self.request("setBreakpoints", source=source, breakpoints=points)["breakpoints"]
 
     def threads(self):
         return {thread["id"]: thread["name"] for thread in self.request("threads")["threads"]}
@@ -168,3 +173,10 @@ class Client:
         while not self._incoming.empty():
             if (body := self._incoming.get()) is not None:
                 self._accept(body)
+
+
+def line_of(source, marker):
+    """The number of the one line that holds `marker`."""
+    text = source if isinstance(source, str) else source.read_text()
+    [number] = [n for n, line in enumerate(text.splitlines(), 1) if marker in line]
+    return number

@@ -2,7 +2,6 @@
 breakpoints. The program ends when the editor leaves."""
 
 import os
-import socket
 import sys
 
 from viceroy import cli
@@ -11,10 +10,8 @@ from viceroy.dap.program import Program
 
 
 def main() -> None:
-    peer = socket.socket(fileno=int(sys.argv[1]))
-    peer.set_inheritable(False)
     program = Program()
-    server.serve(peer, program, hung_up=lambda: os._exit(1))
+    server.serve(server.inherited(sys.argv[1]), program, hung_up=lambda: os._exit(1))
     program.may_start.wait()
     sys.argv[:2] = ["viceroy", "run"]
     cli.main()

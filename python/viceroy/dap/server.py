@@ -52,6 +52,13 @@ def serve(
     thread.start()
 
 
+def inherited(descriptor: str) -> socket.socket:
+    """The socket to the `viceroy dap` that launched this process."""
+    peer = socket.socket(fileno=int(descriptor))
+    peer.set_inheritable(False)
+    return peer
+
+
 def call_back(directory: str, name: str) -> None:
     """Serves the `viceroy dap` that listens on a socket of this name."""
     peer = socket.socket(socket.AF_UNIX)
