@@ -1,4 +1,7 @@
 // What replay needs of CPython that Python code cannot reach.
+#include <deque>
+#include <string>
+
 #include "submodule.hpp"
 
 #define Py_BUILD_CORE
@@ -21,6 +24,29 @@ PyObject*& stack_slot(py::handle frame, int index) {
   return _PyFrame_Stackbase(data)[index];
 }
 
+PyObject* call_target(PyObject* holder, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  return PyObject_Vectorcall(PyDict_GetItemString(PyModule_GetDict(holder), "target"), args,
+                             static_cast<std::size_t>(count), names);
+}
+
+/// A built-in function `module.name`, with the documentation of `original`, that calls `target`.
+py::object disguise(py::handle target, py::handle original, const py::str& module,
+                    const std::string& name) {
+  if (!PyCFunction_Check(original.ptr())) throw py::type_error("expected a built-in function");
+  // Only a function whose `__self__` is a module pickles by name.
+  const py::object holder = py::type::of(py::module_::import("sys"))(module);
+  holder.attr("target") = target;
+  // Functions point to these, and taps are never removed.
+  static auto* definitions = new std::deque<std::pair<std::string, PyMethodDef>>;
+  auto& [kept_name, definition] = definitions->emplace_back(name, PyMethodDef{});
+  definition = {kept_name.c_str(),
+                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_target)),
+                METH_FASTCALL | METH_KEYWORDS,
+                reinterpret_cast<PyCFunctionObject*>(original.ptr())->m_ml->ml_doc};
+  return py::reinterpret_steal<py::object>(
+      PyCFunction_NewEx(&definition, holder.ptr(), module.ptr()));
+}
+
 void bind(py::module_& module) {
   module.def("stack_item", [](py::handle frame, int index) -> py::object {
     PyObject* item = stack_slot(frame, index);
@@ -29,6 +55,7 @@ void bind(py::module_& module) {
   module.def("set_stack_item", [](py::handle frame, int index, py::object value) {
     Py_XSETREF(stack_slot(frame, index), value.release().ptr());
   });
+  module.def("disguise", disguise);
   module.def("store_locals", [](py::handle frame) { PyFrame_LocalsToFast(as_frame(frame), 0); });
   module.def("set_builtin_attribute", [](const py::type& type, const char* name, py::handle value) {
     auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());

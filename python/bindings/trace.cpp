@@ -90,7 +90,10 @@ void bind(py::module_& module) {
       .def(py::init<const fs::path&, std::uint64_t>())
       .def("__iter__", [](const py::object& self) { return self; })
       .def("__next__", &OpenTrace::next);
-  module.def("hash", [](py::handle data) { return trace::hash(Bytes(data).view()); });
+  module.def(
+      "hash",
+      [](py::handle data, std::uint64_t seed) { return trace::hash(Bytes(data).view(), seed); },
+      py::arg("data"), py::arg("seed") = 0);
   module.def("memory_at", [](std::uintptr_t address, py::ssize_t size) {
     return py::memoryview::from_memory(reinterpret_cast<void*>(address), size);
   });

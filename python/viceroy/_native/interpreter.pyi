@@ -8,4 +8,7 @@ def set_stack_item(frame: FrameType, index: int, value: object, /) -> None: ...
 def store_locals(frame: FrameType, /) -> None:
     """Makes changes to `frame.f_locals` take effect."""
 
+def disguise(target: object, original: object, module: str, name: str, /) -> Any:
+    """A built-in function like `original`, which calls `target`."""
+
 def set_builtin_attribute(cls: type, name: str, value: object, /) -> None: ...

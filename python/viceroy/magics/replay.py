@@ -1,0 +1,57 @@
+"""`%replay`"""
+
+import os
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+
+def _trace_named(word: str | None, namespace: dict[str, Any]) -> str:
+    from viceroy.replay import saving
+
+    if word is None:
+        if latest := saving.latest():
+            return latest
+        raise UsageError("no failure has left a trace yet: give the path of one")
+    value = namespace.get(word.removesuffix(".trace"), word)
+    path = getattr(value, "trace", value)
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{word} is neither a path nor an error with a trace")
+    return os.path.expanduser(path)
+
+
+def register(shell: Any) -> None:
+    @magic_arguments()
+    @argument("trace", nargs="?", help="a path, or a variable with one or with an error")
+    @argument("--pdb", action="store_true", help="open pdb, which can step back")
+    @argument("--info", action="store_true", help="describe it, and run nothing")
+    @argument("--nan", action="store_true", help="say where a NaN came from")
+    @argument("--fix", action="store_true", help="use the cells and files as they are now")
+    @argument("--map", dest="maps", action="append", default=[], metavar="OLD=NEW")
+    @argument("--extract", metavar="FOLDER", help="write out its sources, to edit")
+    @argument("--pytest", metavar="TEST.py", help="write a regression test")
+    @argument("--tolerance", type=float, help="how far numbers may differ, relatively")
+    @argument("--timeout", type=float, metavar="SECONDS", help="call it hung after this long")
+    def replay(line: str) -> Any:
+        """Runs one rank again from its trace, with no peers; by default the latest failure's.
+        This runs the code in the trace."""
+        from viceroy.replay.command import Options, perform
+
+        given = {
+            name: _unquoted(value) for name, value in vars(parse_argstring(replay, line)).items()
+        }
+        try:
+            answer = perform(Options(_trace_named(given.pop("trace"), shell.user_ns), **given))
+        except (ValueError, OSError, SyntaxError) as error:
+            raise UsageError(str(error)) from None
+        return print(answer) if isinstance(answer, str) else answer
+
+    shell.register_magic_function(replay)
+
+
+def _unquoted(value: Any) -> Any:
+    """IPython splits a line at quotes, and leaves them on."""
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    return value.strip("'\"") if isinstance(value, str) else value

@@ -1,0 +1,119 @@
+"""Reads and writes the state of a running frame: its locals, and the values on its stack.
+
+A training loop keeps its iterator on the stack, and `total += step()` keeps the old total there.
+With both replaced, a frame that is in step 3 of a loop carries on from step 40,000.
+"""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType, CoroutineType, FrameType, GeneratorType
+from typing import Any
+
+from viceroy._native import interpreter
+from viceroy.replay.owncode import is_machinery, outwards
+
+_NO_FALL_THROUGH = {
+    *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
+    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"),
+}
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@dataclass
+class FrameState:
+    function: str
+    variables: dict[str, Any]
+    stack: list[Any]
+
+
+def _operands(instruction: dis.Instruction) -> int | None:
+    """How many values an instruction in progress has taken over, whose slots may be stale."""
+    count = instruction.arg or 0
+    return {
+        "CALL": count + 2,
+        "CALL_FUNCTION_EX": 3 + (count & 1),
+        "YIELD_VALUE": 1,
+        "SEND": 2,
+        "FOR_ITER": 1,
+    }.get(instruction.opname)
+
+
+@functools.lru_cache(maxsize=256)
+def _settled_slots(code: CodeType) -> dict[int, tuple[int, int]]:
+    """By `f_lasti`: where that instruction starts, and how many stack slots lie below its operands.
+
+    Only instructions that can be waiting for another frame are listed.
+    """
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    ends = [each.offset for each in instructions[1:]] + [len(code.co_code)]
+    at = {each.offset: (each, end) for each, end in zip(instructions, ends, strict=True)}
+    todo = [(0, 1 if code.co_flags & _RESUMABLE else 0)]  # A generator starts by being sent None.
+    handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+    todo += [(handler.target, handler.depth + 1 + handler.lasti) for handler in handlers]
+    settled = {}
+    while todo:
+        offset, depth = todo.pop()
+        if offset not in at:
+            continue
+        instruction, end = at.pop(offset)
+        effect = functools.partial(dis.stack_effect, instruction.opcode, instruction.arg)
+        if (operands := _operands(instruction)) is not None:
+            settled |= dict.fromkeys(range(offset, end, 2), (offset, depth - operands))
+        if instruction.opcode in dis.hasjrel:
+            todo.append((instruction.argval, depth + effect(jump=True)))
+        if instruction.opname not in _NO_FALL_THROUGH:
+            todo.append((end, depth + effect(jump=False)))
+    return settled
+
+
+def position(frame: FrameType) -> tuple[CodeType, int] | None:
+    """None if the frame is amid an instruction whose stack cannot be read."""
+    found = _settled_slots(frame.f_code).get(frame.f_lasti)
+    return found and (frame.f_code, found[0])
+
+
+def program_frames(innermost: FrameType | None) -> list[FrameType]:
+    """Those of this thread's frames that hold the program's state, outermost first."""
+    return [each for each in outwards(innermost) if not is_machinery(each.f_code.co_filename)][::-1]
+
+
+def suspended_frame(value: Any) -> FrameType | None:
+    """Of a generator or a coroutine that has started, and is not running."""
+    if isinstance(value, GeneratorType):
+        return value.gi_frame if value.gi_suspended else None
+    if isinstance(value, CoroutineType):
+        return value.cr_frame if value.cr_suspended else None
+    return None
+
+
+def capture(frame: FrameType) -> FrameState:
+    variables = {}
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # Otherwise its locals are its globals.
+        variables = dict(frame.f_locals)
+        frame.f_locals.clear()  # It is a copy, which would keep old tensors alive.
+    _, count = _settled_slots(frame.f_code).get(frame.f_lasti, (0, 0))
+    stack = [interpreter.stack_item(frame, index) for index in range(count)]
+    # A `with` block must be left through the object that entered it.
+    return FrameState(frame.f_code.co_qualname, variables, [_unless_exit(item) for item in stack])
+
+
+def _unless_exit(item: Any) -> Any:
+    return None if inspect.isroutine(item) and item.__name__.endswith("exit__") else item
+
+
+def restore(frame: FrameType, state: FrameState, choose: Callable[[Any, Any], Any]) -> bool:
+    """Gives each variable and slot `choose(live, saved)`. False if the frame is somewhere else."""
+    live = capture(frame)
+    if (live.function, len(live.stack)) != (state.function, len(state.stack)):
+        return False
+    for index, (old, new) in enumerate(zip(live.stack, state.stack, strict=True)):
+        if old is not None and new is not None:
+            interpreter.set_stack_item(frame, index, choose(old, new))
+    chosen = {name: choose(live.variables.get(name), new) for name, new in state.variables.items()}
+    frame.f_locals.update(chosen)
+    interpreter.store_locals(frame)
+    return True

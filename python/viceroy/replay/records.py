@@ -1,0 +1,37 @@
+"""The kinds of record in a trace. docs/trace-format.md gives the fields of each."""
+
+import struct
+from typing import Final
+
+# The store's own.
+MANIFEST: Final = 1
+GAP: Final = 2
+FAILURE: Final = 3
+
+# The preamble: what holds for the whole recording.
+ACTOR: Final = 10
+SOURCE: Final = 11
+GENERATOR: Final = 12
+VARIABLE: Final = 13
+
+# Events on the actor's thread. Replay must meet them in exactly this order.
+MESSAGE: Final = 20
+RETURN: Final = 21
+SEND: Final = 22
+INPUT: Final = 23
+COLLECTIVE: Final = 24
+STEP: Final = 25
+RESUME: Final = 26
+ANCHORS: Final = 27
+CHECKPOINT: Final = 28
+AMBIENT: Final = 29
+
+# Asides, which replay looks up when it needs them, and otherwise passes over.
+RESULT: Final = 40
+FILE: Final = 41
+
+PREAMBLE: Final = frozenset({ACTOR, SOURCE, GENERATOR, VARIABLE})
+ASIDES: Final = frozenset({RESULT, FILE})
+
+#: The field of a RESUME: the task's number, whether it was thrown into, and the loop's time.
+RESUMPTION: Final = struct.Struct("<Q?d")

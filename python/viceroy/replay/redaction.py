@@ -1,0 +1,38 @@
+"""Keeps the values of secret environment variables out of traces."""
+
+import re
+
+_SECRET_NAME = re.compile(
+    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(KEY|TOKEN)(?![A-Z])|(?<![A-Z])(PASS|AUTH|COOKIE|PAT)\b",
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
+_SHORTEST = 6  # Anything shorter would also match what is no secret.
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper().replace("_", " ")))
+
+
+class Secrets:
+    """The secrets that an actor has read. Asterisks of the same length stand for each, which leaves
+    a pickle valid and lets a replay compute the same digests."""
+
+    def __init__(self) -> None:
+        self.values: set[bytes] = set()
+
+    def admit(self, name: str, value: str | None) -> str | None:
+        """The variable's value as it may be recorded."""
+        if not value or not (names_a_secret(name) or _PASSWORD_IN_URL.search(value)):
+            return value
+        encoded = value.encode(errors="surrogateescape")
+        if len(encoded) >= _SHORTEST:
+            self.values.add(encoded)
+        return "*" * len(encoded)
+
+    def scrub(self, data: bytes) -> bytes:
+        for value in self.values:
+            data = data.replace(value, b"*" * len(value))
+        return data
+
+    def scrub_text(self, text: str) -> str:
+        return self.scrub(text.encode(errors="backslashreplace")).decode()

@@ -1,0 +1,95 @@
+"""Tensors as bytes. Nothing here imports torch: a tensor can exist only once it is imported."""
+
+import pickle
+import sys
+from collections.abc import Buffer
+from typing import Any
+
+from viceroy._native import trace as native
+
+
+def is_tensor(value: object) -> bool:
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor_class is not None and issubclass(type(value), tensor_class)
+
+
+def local(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, or the tensor itself. It never communicates."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether its dtype, shape and bytes say all about it."""
+    torch = sys.modules["torch"]
+    return (
+        (type(tensor) is torch.Tensor or issubclass(type(tensor), torch.nn.Parameter))
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        # FSDP frees the storage of the parameters that it has gathered.
+        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
+    )
+
+
+class Bytes:
+    """A buffer over a tensor's elements in row-major order; no copy if they already lie so.
+
+    `Tensor.numpy` would do the same, but then forbids resizing the tensor for ever.
+    """
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+
+    def __buffer__(self, flags: int) -> memoryview:
+        tensor = self._tensor
+        return native.memory_at(tensor.data_ptr(), tensor.nbytes) if tensor.nbytes else _EMPTY
+
+
+_EMPTY = memoryview(b"")
+
+
+def fill(tensor: Any, data: Buffer) -> None:
+    """Overwrites a tensor with what `Bytes` gave for one of its shape and dtype."""
+    if tensor.numel():
+        flat = sys.modules["torch"].frombuffer(bytearray(data), dtype=tensor.dtype)
+        tensor.data.copy_(flat.view(tensor.shape))
+
+
+def reduce(tensor: Any) -> Any:
+    """For `Pickler.reducer_override`: the tensor's value, without its graph or its gradient."""
+    torch = sys.modules["torch"]
+    trainable = tensor.requires_grad and tensor.is_leaf
+    if local(tensor) is not tensor:
+        layout = (tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+        return rebuild_sharded, (local(tensor), *layout, trainable)
+    if not is_plain(tensor):
+        return NotImplemented
+    # Strides decide the order in which later operators add, and so their last bits.
+    dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+    layout = (tensor.dtype, tuple(tensor.shape), dense.stride(), str(tensor.device))
+    parameter = isinstance(tensor, torch.nn.Parameter)
+    return rebuild, (pickle.PickleBuffer(memoryview(Bytes(tensor))), *layout, trainable, parameter)
+
+
+def rebuild(
+    data: Buffer,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    device: str,
+    trainable: bool,
+    parameter: bool,
+) -> Any:
+    import torch
+
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    fill(tensor, data)
+    return torch.nn.Parameter(tensor, trainable) if parameter else tensor.requires_grad_(trainable)
+
+
+def rebuild_sharded(
+    shard: Any, mesh: Any, placements: Any, shape: Any, strides: Any, trainable: bool
+) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    whole = DTensor.from_local(shard.detach(), mesh, placements, shape=shape, stride=strides)
+    return whole.requires_grad_(trainable)

@@ -1,0 +1,85 @@
+import importlib
+import itertools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import viceroy.replay
+from viceroy._runtime import sources
+from viceroy._runtime.errors import ActorError, SupervisionError
+from viceroy.actor import this_host
+from viceroy.replay import settings
+from viceroy.spmd import setup_torch_elastic_env
+
+JOBS = Path(__file__).parent / "jobs"
+numbers = itertools.count()
+
+
+class Job:
+    """Runs code from a folder of its own. By the time of a replay its procs have ended, that folder
+    is gone, and the working directory is empty."""
+
+    def __init__(self, root, monkeypatch):
+        self.root, self._monkeypatch = root, monkeypatch
+        self.folder = root / "checkout"
+        self.folder.mkdir()
+        self._procs = []
+        monkeypatch.chdir(self.folder)
+        monkeypatch.syspath_prepend(self.folder)
+        monkeypatch.setattr(settings, "_configured", None)
+        viceroy.replay.configure(directory=root / "traces")
+
+    def load(self, name):
+        shutil.copy(JOBS / f"{name}.py", self.folder)
+        importlib.invalidate_caches()
+        self._monkeypatch.delitem(sys.modules, name, raising=False)
+        return importlib.import_module(name)
+
+    def cell(self, text):
+        """Its namespace, whose classes travel by value as a notebook's do."""
+        number = next(numbers)
+        filename = f"{self.folder}/cell-{number}.py"
+        sources.register(filename, text, f"Cell In[{number}]")
+        namespace = {"__name__": "__main__", "label": f"Cell In[{number}]"}
+        exec(compile(text, filename, "exec"), namespace)
+        return namespace
+
+    def procs(self, count=1, distributed=False, **options):
+        self._procs.append(this_host().spawn_procs({"gpus": count}, **options))
+        if distributed:
+            setup_torch_elastic_env(self._procs[-1], None, None)
+        return self._procs[-1]
+
+    def spawn(self, cls, *args, ranks=1, **kwargs):
+        return self.procs(ranks, ranks > 1).spawn("job", cls, *args, **kwargs)
+
+    def error_of(self, future):
+        with pytest.raises((ActorError, SupervisionError)) as caught:
+            future.get(200)
+        return caught.value
+
+    def end(self):
+        while self._procs:
+            self._procs.pop().stop(timeout=0.3).get(60)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        (self.root / "empty").mkdir(exist_ok=True)
+        self._monkeypatch.chdir(self.root / "empty")
+
+    def replay(self, trace, **options):
+        self.end()
+        return viceroy.replay.run(trace, **options)
+
+    def command(self, *arguments, **options):
+        self.end()
+        command = [sys.executable, "-m", "viceroy", "replay", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    job = Job(tmp_path, monkeypatch)
+    yield job
+    job.end()

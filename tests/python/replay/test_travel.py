@@ -1,0 +1,113 @@
+"""A replayed rank in the debugger, forwards and backwards."""
+
+import os
+
+import pytest
+
+from kernel_client import Kernel
+from viceroy import debug
+from viceroy.replay.travel import Traveller
+
+CELL = """from viceroy.actor import Actor, endpoint
+class Stock(Actor):
+    def __init__(self):
+        self.count = 10
+    def lower(self, amount):
+        self.count -= amount
+    @endpoint
+    def sell(self, amount):
+        self.lower(amount)
+        left = self.count
+        return 100 / left
+"""
+
+
+@pytest.fixture
+def trace(job):
+    stock = job.spawn(job.cell(CELL)["Stock"])
+    for amount in (1, 2, 3):
+        stock.sell.call_one(amount).get()
+    trace = job.error_of(stock.sell.call_one(4)).trace
+    job.end()
+    return trace
+
+
+def where(traveller):
+    stopped = traveller.wait()
+    return stopped.where()[0].line, stopped.eval("self.count")[0]
+
+
+def test_steps_back_from_the_failure_to_its_cause_and_forwards_again(trace):
+    with Traveller(trace) as traveller:
+        traveller.start()
+        assert where(traveller) == (11, 0)
+        seen = []
+        for _ in range(4):
+            traveller.step_back()
+            seen.append(where(traveller))
+        assert seen == [(11, 0), (10, 0), (9, 4), (11, 4)]
+
+        traveller.jump(2)
+        assert where(traveller) == (9, 9)
+        assert [each["index"] for each in traveller.messages() if each["current"]] == [2]
+        traveller.wait().step()
+        assert where(traveller) == (6, 9)
+        with pytest.raises(ValueError, match="holds 0-4"):
+            traveller.jump(5)
+
+        traveller.wait().resume()
+        assert where(traveller) == (11, 0)
+        traveller.wait().resume()
+        assert traveller.wait() is None
+        assert traveller.result.outcome == "reproduced"
+
+
+def test_breakpoints_stop_it_in_both_directions(trace):
+    with Traveller(trace) as traveller:
+        debug.break_at(traveller.mesh, "Stock.lower", condition="amount != 3")
+        traveller.start()
+        forwards = []
+        for _ in range(3):
+            forwards.append(where(traveller))
+            traveller.wait().resume()
+        assert forwards == [(6, 10), (6, 9), (6, 4)]
+        assert where(traveller) == (11, 0)
+        backwards = []
+        for _ in range(3):
+            traveller.reverse_continue()
+            backwards.append(where(traveller))
+        assert backwards == forwards[::-1]
+        traveller.reverse_continue()
+        assert traveller.wait().where()[0].function == "__init__"
+
+
+def test_pdb_opens_at_the_failure_and_has_commands_to_go_back(job, trace):
+    lines = ["p 'at', left", "back", "back", "back", "p 'was', self.count", "messages", "goto 1"]
+    done = job.command(trace, "--pdb", input="\n".join([*lines, "p 'first', amount", "quit", ""]))
+    assert done.returncode == 0, done.stderr
+    for expected in ("return 100 / left", "('at', 0)", "('was', 4)", "-> 1-4 sell", "('first', 1)"):
+        assert expected in done.stdout, done.stdout
+
+
+def test_a_crash_is_stopped_short_of_and_then_survived(job):
+    account = job.spawn(job.load("plain_jobs").Account)
+    trace = job.error_of(account.segfault.call_one()).trace
+    done = job.command(trace, "--pdb", input="continue\n")
+    assert "address = self.balance * 0" in done.stdout, done.stdout + done.stderr
+    assert "reproduced: job rank 0 was killed by SIGSEGV" in done.stdout
+    assert done.returncode == 0
+
+
+def test_the_magic_replays_the_latest_failure_and_takes_pdb_commands(trace):
+    with Kernel() as kernel:
+        kernel.run(
+            f"import viceroy; viceroy.replay.configure(directory={os.path.dirname(trace)!r})"
+        )
+        (shown,) = kernel.run("%replay").displays
+        assert shown["text/plain"].startswith("reproduced: job rank 0 raised in message 4")
+        assert "return 100 / left" in shown["text/html"]
+        kernel.run(f"path = {trace!r}")
+        answers = ["goto 2", "p 'count', self.count", "quit"]
+        assert "('count', 9)" in kernel.run("%replay path --pdb", answers=answers).stdout
+        refused = kernel.execute("%replay nothing.vtrace")
+        assert "not a usable trace" in refused.stderr + str(refused.error)
