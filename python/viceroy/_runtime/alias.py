@@ -20,6 +20,7 @@ _VIEWS = dict.fromkeys(
         *(f"{_SOURCE}.{name}" for name in ("actor_mesh", "bootstrap", "endpoint", "future")),
         *(f"{_SOURCE}.{name}" for name in ("host_mesh", "proc_mesh", "shape", "telemetry", "mock")),
         *(f"{_RUST}.{name}" for name in ("channel", "host_mesh", "shape", "supervision")),
+        "monarch.actor.concurrent",
         "monarch.tools.network",
     ],
     "viceroy.actor._private_paths",

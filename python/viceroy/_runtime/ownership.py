@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from viceroy import config
-from viceroy._runtime import hooks, instance, wire
+from viceroy._runtime import connection, hooks, instance, wire
 from viceroy._runtime.instance import Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.waiting import Complete, Source
@@ -19,9 +19,12 @@ class Owned:
     """What starts it, kept so that a rank can be respawned."""
     down: set[int] = field(default_factory=set)
     """Ranks that have ended, or been told to."""
+    stopping: bool = False
+    """Whether all of it has been told to."""
 
 
 owned: dict[int, Owned] = {}
+stopped_procs: set[int] = set()
 
 
 def adopt(target: Target, start: Any) -> None:
@@ -35,6 +38,11 @@ def everything() -> list[Owned]:
 
 
 def entry_of(target: Target, verb: str) -> Owned:
+    """Its `down` has every rank whose end the caller can know of."""
+    from viceroy._runtime import events
+
+    if connection.active():
+        events.catch_up()
     entry = owned.get(target.id)
     if entry is None:
         raise ValueError(f"cannot {verb} {target.name}: it has been stopped, or another owns it")
@@ -44,6 +52,8 @@ def entry_of(target: Target, verb: str) -> Owned:
 def begin_stop(target: Target, reason: str, patience: float | None = None) -> list[Source]:
     """Tells the selected ranks to stop. The sources complete when they have."""
     hooks.run("stopping", target)
+    if target.selection is None and (entry := owned.get(target.id)):
+        entry.stopping = True
     link = instance.here().link
     heading: tuple[int, str, str] = (wire.STOP, "", "")
     if target.kind == "procs":
@@ -63,6 +73,8 @@ def end_stop(target: Target) -> None:
     if entry is not None:
         entry.down.update(target.ranks)
     if target.selection is None or (entry and len(entry.down) == len(entry.target.ranks)):
+        if target.kind == "procs":
+            stopped_procs.add(target.id)
         for each in everything():
             if target.id in (each.target.id, each.target.proc_mesh_id):
                 owned.pop(each.target.id, None)

@@ -7,6 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
+class _NoDimension(ValueError, KeyError):
+    """Monarch raises the first of these, and a mapping must raise the second."""
+
+
 class Extent(Mapping[str, int]):
     """The size of each labelled dimension."""
 
@@ -33,13 +37,18 @@ class Extent(Mapping[str, int]):
         try:
             return self._sizes[label]
         except KeyError:
-            raise KeyError(f"there is no dimension {label!r}, only {self.labels}") from None
+            raise _NoDimension(f"there is no dimension {label!r}, only {self.labels}") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sizes)
 
     def __len__(self) -> int:
         return len(self._sizes)
+
+    def __eq__(self, other: Any) -> bool:
+        if isinstance(other, Extent):
+            return (self.labels, self.sizes) == (other.labels, other.sizes)
+        return super().__eq__(other)
 
     def __hash__(self) -> int:
         return hash(frozenset(self._sizes.items()))
@@ -61,6 +70,8 @@ class Point(Mapping[str, int]):
     """A position in an extent: a rank, and a coordinate for each label."""
 
     def __init__(self, rank: int, extent: Extent) -> None:
+        if not 0 <= rank < extent.nelements:
+            raise ValueError(f"rank {rank} is out of range for {extent}")
         self.rank = rank
         self.extent = extent
 

@@ -80,6 +80,8 @@ def on_down(notice: wire.Message) -> None:
             told.add(proc)
             cause = RemoteFailure.from_reply(notice.outcome, notice.payload)
             _tell(entry.owner, MeshFailure(target, rank, cause, output.context))
+        if entry.stopping and len(entry.down) == len(target.route.ranks):
+            ownership.end_stop(target)  # Nobody need be waiting for the stop.
 
 
 def _tell(owner: instance.Instance, failure: MeshFailure) -> None:

@@ -8,14 +8,16 @@ from viceroy._runtime.channel import Channel, Port, PortReceiver
 from viceroy._runtime.endpoints import concurrent_endpoint, endpoint
 from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy._runtime.future import Future
-from viceroy._runtime.instance import Context, Instance, ProcId, Uid, context
+from viceroy._runtime.instance import Context, Instance, context
 from viceroy._runtime.launch import BootstrapCommand, default_bootstrap_cmd
 from viceroy._runtime.points import Extent, Point
 from viceroy._runtime.supervision import MeshFailure, unhandled_fault_hook
 from viceroy.actor import _logging
 from viceroy.actor._controllers import debug_controller, get_or_spawn_controller
 from viceroy.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
+from viceroy.actor._futures import returns_future
 from viceroy.actor._host_mesh import HostMesh, hosts_from_config, this_host
+from viceroy.actor._identity import ProcId, Uid
 from viceroy.actor._interface import Actor
 from viceroy.actor._logging import config
 from viceroy.actor._proc_mesh import ProcMesh, this_proc
@@ -26,6 +28,8 @@ from viceroy.actor._transport import (
     attach_to_workers,
     enable_transport,
     run_worker_loop_forever,
+    run_worker_loop_until_shutdown,
+    start_worker_loop_forever,
 )
 from viceroy.actor._value_mesh import ValueMesh
 
@@ -67,10 +71,13 @@ __all__ = [
     "get_meter",
     "get_or_spawn_controller",
     "hosts_from_config",
+    "returns_future",
     "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
     "span",
+    "start_worker_loop_forever",
     "this_host",
     "this_proc",
     "traced",
@@ -92,8 +99,10 @@ def current_actor_name() -> str:
     return str(context().actor_instance.actor_id)
 
 
-def shutdown_context() -> Future[None]:
-    """Once waited for, stops every mesh and the agent. It also happens at exit."""
+def shutdown_context(host_timeout: Any = None) -> Future[None]:
+    """Once waited for, stops every mesh and the agent. It also happens at exit.
+
+    `host_timeout` is Monarch's, and unused: the setting `stop_timeout` bounds the wait."""
     return Future(None, lambda _: _connection.shut_down())
 
 

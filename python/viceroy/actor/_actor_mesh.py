@@ -8,7 +8,7 @@ from viceroy._runtime import hooks, instance, modules, ownership, pickling, wire
 from viceroy._runtime.future import Future, Steps, ready
 from viceroy._runtime.instance import Description
 from viceroy._runtime.targets import Target
-from viceroy._runtime.waiting import Gathered
+from viceroy._runtime.waiting import Gathered, Source
 from viceroy.actor import _superseded
 from viceroy.actor._endpoint import Callee, Endpoint, NotAnEndpoint
 from viceroy.actor._interface import Interface, Method
@@ -71,19 +71,24 @@ class ActorMesh[T](Mesh):
         return self._constructed or ready(None)
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Once waited for, has each actor finish its messages and run `__cleanup__`."""
-        return Future._of(self._stop(reason))
-
-    def _stop(self, reason: str) -> Steps[None]:
+        """Has each actor finish its messages and run `__cleanup__`, waited for or not."""
         target = self._as_target()
-        for source in ownership.begin_stop(target, reason):
+        return Future._of(self._stopped(target, ownership.begin_stop(target, reason)))
+
+    def _stopped(self, target: Target, sources: list[Source]) -> Steps[None]:
+        for source in sources:
             source.describe = Callee(self, "stop").describe
             yield source
         ownership.end_stop(target)
 
-    def respawn(self) -> Future[None]:
-        """Constructs anew, in place, the actors of this slice that have failed or stopped. Dead
-        procs that the caller owns are restarted first. Other ranks are left as they are."""
+    @property
+    def respawn(self) -> Any:
+        """`respawn() -> Future[None]` constructs anew, in place, the actors of this slice that have
+        failed or stopped. Dead procs that the caller owns are restarted first. Other ranks are left
+        as they are. An endpoint of this name hides it, since Monarch allows one."""
+        return self.__getattr__("respawn") if "respawn" in self._endpoint_names() else self._respawn
+
+    def _respawn(self) -> Future[None]:
         from viceroy.actor._proc_mesh import restart_procs
 
         entry = ownership.entry_of(self._target, "respawn")
@@ -110,7 +115,7 @@ class ActorMesh[T](Mesh):
         return f"ActorMesh({self._target.name}: {self._target.class_name}, {self.extent})"
 
 
-_RESERVED = {name for name in dir(ActorMesh) if not name.startswith("_")}
+_RESERVED = {name for name in dir(ActorMesh) if not name.startswith("_")} - {"respawn"}
 
 
 def revive(entry: ownership.Owned, proc_ranks: list[int]) -> list[Future[None]]:
@@ -145,7 +150,7 @@ def spawn(
         procs,
         is_async=interface.is_async,
         on_main_thread=getattr(cls, "_viceroy_main_thread", False),
-        creator=dataclasses.replace(owner.description, creator=None, settings={}, import_path=[]),
+        creator=dataclasses.replace(owner.description, settings={}, import_path=[]),
     )
     modules.drop_stale_bytecode()
     mesh: ActorMesh[Any] = ActorMesh(target, interface)

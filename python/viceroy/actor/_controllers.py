@@ -1,8 +1,9 @@
 """Actors that exist once, by name, in the controller's process."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from viceroy._runtime import ownership, services
+from viceroy._runtime import ownership, services, targets
 from viceroy._runtime.endpoints import endpoint
 from viceroy._runtime.future import Future
 from viceroy.actor._interface import Actor
@@ -23,19 +24,44 @@ def _get_or_spawn(name: str, cls: type, args: tuple[Any, ...], kwargs: dict[str,
     return known
 
 
+@dataclass(frozen=True)
+class DebugSessionInfo:
+    """An actor that is paused."""
+
+    actor_name: str
+    rank: int
+    coords: dict[str, int]
+    function: str
+    lineno: int
+
+
 class DebugController(Actor):
-    """What `viceroy debug` talks to, for programs that ask themselves."""
+    """Monarch's view of the debugger. `viceroy.debug` has the rest."""
 
     @endpoint
-    def list(self, print_output: bool = True) -> Any:
-        """The actors that are paused."""
+    def wait_pending_session(self) -> None:
+        """Returns once an actor is paused."""
         from viceroy import debug
 
-        paused = debug.wait(count=0, timeout=0)
+        debug.wait()
+
+    @endpoint
+    def list(self, print_output: bool = True) -> list[DebugSessionInfo]:
+        from viceroy import debug
+
+        paused = debug.paused()
         if print_output:
             print(paused)
-        return paused.to_json()
+        meshes = {mesh.id: mesh for mesh in targets.actor_meshes()}
+        return [
+            DebugSessionInfo(
+                mesh.name, stop.rank, mesh.coordinates(stop.rank), stop.function, stop.line
+            )
+            for stop in paused.stops
+            if (mesh := meshes.get(stop.mesh))
+        ]
 
 
 def debug_controller() -> Any:
+    """The one `DebugController`."""
     return get_or_spawn_controller("debug_controller", DebugController).get()

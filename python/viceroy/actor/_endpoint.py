@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Literal
 
 from viceroy._native.shape import Slice
@@ -57,7 +58,7 @@ class Callee:
     def values(self, replies: list[Reply]) -> ValueMesh[Any]:
         self.check(replies)
         payloads = {index: payload for index, _, payload in replies}
-        return ValueMesh(self.labels, Slice.new_row_major(self.procs.sizes), payloads)
+        return ValueMesh._of(self.labels, Slice.new_row_major(self.procs.sizes), payloads)
 
 
 class Endpoint[R]:
@@ -74,6 +75,9 @@ class Endpoint[R]:
             name += endpoints.EXPLICIT_PORT
         route = mesh._target.route.select(mesh._ranks)
         self._heading: Heading = (wire.CALL, route, mesh._target.id, name, mesh.extent.to_wire())
+
+    # Monarch's has the endpoint's parameters as a further type argument.
+    __class_getitem__: Any = classmethod(GenericAlias)
 
     def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Link, Payload]:
         count = len(args) + self._ports
@@ -143,14 +147,18 @@ class NotAnEndpoint:
     def __init__(self, mesh: "ActorMesh[Any]", name: str, method: Method) -> None:
         self._parts = (mesh, name, method)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _advice(self) -> str:
         mesh, name, _ = self._parts
-        raise RuntimeError(
+        return (
             f"{mesh._target.class_name}.{name} is not an endpoint: mark it with @endpoint, or "
             "call it through as_endpoint(...)"
         )
 
-    call = call_one = choose = stream = broadcast = __call__
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(self._advice())
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name if name.startswith("_") else self._advice())
 
 
 def as_endpoint(
@@ -172,6 +180,8 @@ def send(
     """Calls the actors, and has each result sent to `port`. With no port it is a broadcast."""
     if selection not in ("all", "choose"):
         raise ValueError(f"selection is 'all' or 'choose', not {selection!r}")
+    if not isinstance(endpoint, Endpoint):
+        raise TypeError(f"send takes an endpoint, such as mesh.step, not {endpoint!r}")
     chosen = endpoint if selection == "all" else endpoint._chosen()
     link, payload = chosen._pack(tuple(args), kwargs)
     link.post(chosen._heading, payload, port and port._address)
@@ -179,6 +189,8 @@ def send(
 
 class Accumulator[A, R]:
     """Folds the results of a call as they arrive."""
+
+    __class_getitem__: Any = classmethod(GenericAlias)
 
     def __init__(self, endpoint: Endpoint[R], identity: A, combine: Callable[[A, R], A]) -> None:
         self._endpoint = endpoint

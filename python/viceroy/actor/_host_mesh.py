@@ -13,7 +13,7 @@ from viceroy._native.shape import Slice
 from viceroy._runtime import connection, instance, launch, ownership
 from viceroy._runtime.future import Future, Steps, ready
 from viceroy._runtime.launch import BootstrapCommand
-from viceroy._runtime.points import Extent
+from viceroy._runtime.points import Extent, Point
 from viceroy._runtime.targets import Target
 from viceroy.actor import _superseded
 from viceroy.actor._mesh import Mesh, checked_sizes
@@ -34,30 +34,37 @@ class HostMesh(Mesh):
         bootstrap: Callable[[], Any] | None = None,
         name: str | None = None,
         proc_bind: Sequence[Mapping[str, str]] | None = None,
-        bootstrap_command: BootstrapCommand | None = None,
+        bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
     ) -> ProcMesh:
         """Starts procs on each host, and returns their mesh at once.
 
-        `bootstrap` runs in each before any actor. `proc_bind` has the CPUs of each of a host's."""
+        `bootstrap` runs in each before any actor. `proc_bind` has the CPUs of each of a host's.
+        `bootstrap_command` starts the interpreters, or is a function from a point to its command.
+        """
         local = checked_sizes({} if per_host is None else per_host)
         extent = Extent([*self._labels, *local], [*self._ranks.sizes, *local.values()])
         count = math.prod(local.values())
         if count > MOST_PROCS_PER_HOST:
             raise ValueError(f"{count} procs a host is over the limit of {MOST_PROCS_PER_HOST}")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"the name of a proc mesh is a string, not {name!r}")
         if proc_bind is not None and len(proc_bind) != count:
             raise ValueError(f"proc_bind has {len(proc_bind)} entries for {count} procs a host")
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function, not {bootstrap!r}")
-        command = bootstrap_command or launch.default_bootstrap_cmd()
+        if callable(bootstrap_command):
+            commands = [bootstrap_command(Point(rank, extent)) for rank in range(extent.nelements)]
+        else:
+            commands = [bootstrap_command or launch.default_bootstrap_cmd()]
         if self._python is not None:
-            command = dataclasses.replace(command, program=self._python)
+            commands = [dataclasses.replace(each, program=self._python) for each in commands]
 
         owner = instance.here()
         mesh = owner.link.new_id()
         ranks = Slice.new_row_major(extent.sizes)
         route = Route(mesh, self._ranks, count, ranks)
         target = Target("procs", mesh, name or "procs", (*extent,), route, owner_id(owner))
-        start = launch.describe(target, command, bootstrap, proc_bind or [])
+        start = [launch.describe(target, each, bootstrap, proc_bind or []) for each in commands]
         owner.link.introduce(target)
         ownership.adopt(target, start)
         restart_procs(ownership.owned[mesh], ranks)
@@ -87,7 +94,8 @@ class HostMesh(Mesh):
                 part = entry.target.select(
                     rank for host, *span in spans if host in hosts for rank in range(*span)
                 )
-                yield from ownership.begin_stop(part, "its hosts were stopped")
+                for source in ownership.begin_stop(part, "its hosts were stopped"):  # noqa: UP028
+                    yield source  # It is sent the replies, which a list's iterator cannot take.
                 ownership.end_stop(part)
 
     def shutdown(self) -> Future[None]:

@@ -68,8 +68,10 @@ class Interface:
 
     @staticmethod
     def of(cls: Any, reserved: set[str]) -> "Interface":
-        if not isinstance(cls, type) or not issubclass(cls, Actor):
-            raise ValueError(f"{cls!r} must be a subclass of Actor to be spawned")
+        if not isinstance(cls, type):
+            raise TypeError(f"spawn takes a class and then its arguments, not {cls!r}")
+        if not issubclass(cls, Actor):
+            raise ValueError(f"{cls.__name__} must be a subclass of Actor to be spawned")
         methods = {}
         kinds: dict[bool, list[str]] = {False: [], True: []}
         for name in dir(cls):
@@ -96,4 +98,5 @@ class Interface:
                 raise ValueError(
                     f"{cls.__name__}.__cleanup__ must be `{wanted}` like its endpoints"
                 )
-        return Interface(methods, bool(kinds[True]))
+        # One with no endpoints can only have been spawned for the tasks that it starts.
+        return Interface(methods, not kinds[False] and cls is not Actor)

@@ -1,12 +1,13 @@
 """What all meshes share: labelled dimensions, and the arithmetic on them."""
 
+import builtins
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from viceroy._native.shape import Slice
-from viceroy._runtime.points import Extent
+from viceroy._runtime.points import Extent, Point
 
 
 class Mesh:
@@ -36,8 +37,10 @@ class Mesh:
             size = ranks.sizes[dim]
             if isinstance(chosen, slice):
                 begin, end, step = chosen.indices(size)
-                if step < 0 or begin >= end:
-                    raise IndexError(f"{label}={chosen} selects nothing, in order, of {size}")
+                if step < 0:
+                    raise ValueError(f"{label}={chosen} goes backwards; a step must be positive")
+                if begin >= end:
+                    raise ValueError(f"{label}={chosen} selects nothing: {label} has size {size}")
                 ranks = ranks.narrow(dim, begin, end, min(step, size))
                 continue
             if not hasattr(chosen, "__index__"):
@@ -50,17 +53,20 @@ class Mesh:
 
     def split(self, **kwargs: Any) -> Self:
         """`split(gpus=("dp", "tp"), tp=2)` makes two dimensions of one. One size is inferred."""
-        sizes = {name: size for name, size in kwargs.items() if isinstance(size, int)}
-        labels, ranks = list(self._labels), self._ranks
-        for label, parts in kwargs.items():
-            if isinstance(parts, int):
-                continue
-            if label not in labels:
-                raise ValueError(f"cannot split {label!r}: the mesh's shape is {self.extent}")
+        sizes = {name: operator.index(n) for name, n in kwargs.items() if hasattr(n, "__index__")}
+        splits = {label: parts for label, parts in kwargs.items() if label not in sizes}
+        if unknown := sorted(splits.keys() - self._labels):
+            raise ValueError(
+                f"the mesh has no dimension {unknown[0]!r}; its shape is {self.extent}"
+            )
+        labels: list[str] = []
+        ranks = self._ranks
+        for label, size in self.extent.items():
+            parts = splits.get(label, label)
             parts = [parts] if isinstance(parts, str) else list(parts)
-            dim = labels.index(label)
-            ranks = ranks.split(dim, _sizes_of(parts, sizes, label, ranks.sizes[dim]))
-            labels[dim : dim + 1] = parts
+            if label in splits:
+                ranks = ranks.split(len(labels), _sizes_of(parts, sizes, label, size))
+            labels += parts
         if sizes:
             raise ValueError(f"sizes were given for {list(sizes)}, which no split makes")
         return self._reshaped(labels, ranks)
@@ -69,11 +75,17 @@ class Mesh:
         return self.split(**{old: (new,) for old, new in names.items()})
 
     def flatten(self, name: str) -> Self:
-        """All ranks in one dimension. They must be evenly spaced."""
+        """All ranks in one dimension. No rank may have been sliced away between two of them."""
+        if self._ranks[len(self) - 1] - self._ranks.offset >= len(self):
+            raise ValueError(
+                f"cannot flatten {self.extent}: slicing has left gaps between its ranks"
+            )
         return self._reshaped([name], self._ranks.flatten())
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
         labels = self._labels if dim is None else [dim] if isinstance(dim, str) else dim
+        if unknown := [label for label in labels if label not in self._labels]:
+            raise KeyError(f"the mesh has no dimension {unknown[0]!r}; its shape is {self.extent}")
         return math.prod(self.extent[label] for label in labels)
 
     @property
@@ -86,6 +98,38 @@ class Mesh:
 
     def __len__(self) -> int:
         return len(self._ranks)
+
+
+class Shape(Mesh):
+    """Labels for the dimensions of a `Slice`."""
+
+    def __init__(self, labels: Sequence[str], slice: Slice) -> None:
+        self._labels = tuple(Extent(labels, slice.sizes))
+        self._ranks = slice
+
+    @staticmethod
+    def unity() -> "Shape":
+        return Shape([], Slice(0, [], []))
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._labels)
+
+    @property
+    def ndslice(self) -> Slice:
+        return self._ranks
+
+    def ranks(self) -> list[int]:
+        return self._ranks.ranks()
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        return dict(Point(self.ranks().index(rank), self.extent))
+
+    def select(self, label: str, chosen: int | builtins.slice) -> Self:
+        return self.slice(**{label: chosen})
+
+    at = select
+    index = Mesh.slice
 
 
 def _sizes_of(parts: list[str], given: dict[str, int], label: str, size: int) -> list[int]:

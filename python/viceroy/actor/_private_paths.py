@@ -3,10 +3,10 @@
 import enum
 
 from viceroy._native.shape import Slice
-from viceroy._runtime.points import Extent
 from viceroy.actor import *  # noqa: F403
 from viceroy.actor import __all__ as _public
 from viceroy.actor._actor_mesh import ActorMesh
+from viceroy.actor._mesh import Shape
 from viceroy.actor._mock import patch_actor
 from viceroy.actor._telemetry import TracingForwarder
 
@@ -17,18 +17,3 @@ class AddrType(enum.Enum):
     Default = "default"
     IPv4 = "ipv4"
     IPv6 = "ipv6"
-
-
-class Shape:
-    """Labels for the dimensions of a `Slice`."""
-
-    def __init__(self, labels: list[str], slice: Slice) -> None:
-        self.extent = Extent(labels, slice.sizes)
-        self.labels = list(labels)
-        self.ndslice = slice
-
-    def ranks(self) -> list[int]:
-        return self.ndslice.ranks()
-
-    def __len__(self) -> int:
-        return len(self.ndslice)

@@ -12,6 +12,7 @@ from viceroy._runtime.future import Future, Steps
 from viceroy._runtime.targets import Target
 from viceroy.actor import _actor_mesh, _logging, _superseded
 from viceroy.actor._actor_mesh import ActorMesh
+from viceroy.actor._futures import CoroutineFuture
 from viceroy.actor._mesh import Mesh
 from viceroy.actor._mock import replacement_for
 
@@ -35,6 +36,8 @@ class ProcMesh(Mesh):
         """Starts `Class(*args, **kwargs)` on each proc, and returns their mesh at once."""
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name and then a class; the name was {name!r}")
+        if self._target.id in ownership.stopped_procs:
+            raise RuntimeError(f"cannot spawn {name}: the procs {self._target.name} were stopped")
         owner = instance.here()
         target = Target(
             "actors",
@@ -121,16 +124,18 @@ class ProcMesh(Mesh):
         if not isinstance(level, int) or not 0 <= level <= 255:
             raise ValueError(f"level must be from 0 to 255, not {level!r}")
         if aggregate_window_sec is not None and not stream_to_client:
-            raise ValueError("aggregate_window_sec needs stream_to_client=True")
+            raise RuntimeError("aggregate_window_sec needs stream_to_client=True")
         setting = (self._target.id, self._target.name, stream_to_client, aggregate_window_sec)
         waits = [
             services.ask_controller(output.configure, *setting, lane="procs")._as_steps(),
             self._on_each("set their log level", _logging.set_level, level),
         ]
-        return Future._of(_all_of(waits))
+        return CoroutineFuture(_all_of(waits))
 
-    def activate(self) -> Any:
-        raise NotImplementedError("Viceroy does not have Monarch's distributed tensors (activate)")
+    def activate(self, *args: Any) -> Any:
+        raise NotImplementedError("Viceroy does not have Monarch's distributed tensors")
+
+    rank_tensor = rank_tensors = activate
 
     async def __aenter__(self) -> Self:
         return self
@@ -148,11 +153,14 @@ def owner_id(owner: instance.Instance) -> int:
 
 def restart_procs(entry: ownership.Owned, ranks: Slice) -> None:
     """Starts a proc for each of `ranks` that has no live one."""
-    key, payload = entry.start
     target = entry.target
     entry.down -= set(ranks.ranks())
-    heading = (wire.CONTROL, target.route.select(ranks), target.id, "start_procs", key)
-    instance.here().link.post(heading, payload)
+    starts = [(ranks, entry.start[0])]
+    if len(entry.start) > 1:  # Each rank has a command of its own.
+        starts = [(Slice(rank, [], []), entry.start[rank]) for rank in ranks.ranks()]
+    for some, (key, payload) in starts:
+        heading = (wire.CONTROL, target.route.select(some), target.id, "start_procs", key)
+        instance.here().link.post(heading, payload)
 
 
 def _all_of(waits: list[Steps[Any]]) -> Steps[None]:

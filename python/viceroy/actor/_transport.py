@@ -13,18 +13,21 @@ class ChannelTransport(enum.Enum):
     TcpWithHostname = "tcp"
     TcpWithLocalhost = "tcp(localhost)"
     Tls = "tls"
-    MetaTlsWithHostname = "metatls"
-    MetaTlsWithIpV6 = "metatls(ipv6)"
+    Quic = "quic"
+    MetaTlsWithHostname = "metatls-hostname"
+    MetaTlsWithIpV6 = "metatls"
+    MetaQuicWithHostname = "metaquic-hostname"
+    MetaQuicWithIpV6 = "metaquic"
 
 
 def enable_transport(transport: ChannelTransport | str) -> None:
     """Checks and records the choice. Within a machine, messages use Unix sockets whatever it is."""
     if not isinstance(transport, ChannelTransport):
         scheme = str(transport).partition("://")[0]
-        if scheme not in ("tcp", "ipc", "tls", "metatls"):
+        if scheme not in ("tcp", "ipc", "tls", "metatls", "metatls-hostname"):
             raise ValueError(f"unknown transport {transport!r}; use 'tcp', 'ipc', 'tls' or a URL")
         transport = ChannelTransport("unix" if scheme == "ipc" else scheme)
-    if connection.active() and transport != ChannelTransport(config.get("default_transport")):
+    if connection.active() and config.get("default_transport") not in (transport, transport.value):
         raise RuntimeError("enable_transport must come before any other use of the runtime")
     config.configure(default_transport=transport.value)
 
@@ -46,3 +49,11 @@ def attach_to_workers(*, private_key: Any = None, ca: Any, workers: Any, name: A
 
 def run_worker_loop_forever(*, private_key: Any = None, ca: Any, address: str) -> NoReturn:
     _no_remote_hosts("run_worker_loop_forever")
+
+
+def run_worker_loop_until_shutdown(*, private_key: Any = None, ca: Any, address: str) -> None:
+    _no_remote_hosts("run_worker_loop_until_shutdown")
+
+
+def start_worker_loop_forever(*, private_key: Any = None, ca: Any, address: str) -> Any:
+    _no_remote_hosts("start_worker_loop_forever")

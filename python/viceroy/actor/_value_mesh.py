@@ -1,13 +1,13 @@
 """The results of a call, in the shape of the slice that was called."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from viceroy._native.shape import Slice
 from viceroy._runtime import pickling
 from viceroy._runtime.points import Point
 from viceroy._runtime.wire import Payload
-from viceroy.actor._mesh import Mesh
+from viceroy.actor._mesh import Mesh, Shape
 
 _MOST_SHOWN = 32
 
@@ -15,11 +15,29 @@ _MOST_SHOWN = 32
 class ValueMesh[R](Mesh):
     """Iterating gives `(Point, value)` pairs. A value is unpickled when it is first read."""
 
-    def __init__(self, labels: tuple[str, ...], ranks: Slice, payloads: dict[int, Payload]) -> None:
-        self._labels = labels
-        self._ranks = ranks
-        self._payloads = payloads
-        self._values: dict[int, R] = {}
+    def __init__(self, shape: Shape, values: Iterable[R]) -> None:
+        self._labels = shape._labels
+        self._ranks = Slice.new_row_major(shape._ranks.sizes)
+        self._payloads: dict[int, Payload] = {}
+        self._values = dict(enumerate(values))
+        if len(self._values) != len(self):
+            raise ValueError(f"{self.extent} needs {len(self)} values, not {len(self._values)}")
+
+    @staticmethod
+    def from_indexed[T](shape: Shape, pairs: Iterable[tuple[int, T]]) -> "ValueMesh[T]":
+        """From `(rank, value)` pairs. The last value of a rank counts."""
+        values = dict(pairs)
+        if values.keys() != set(range(len(shape))):
+            raise ValueError(f"{shape.extent} needs a value for each rank below {len(shape)}")
+        return ValueMesh(shape, (values[rank] for rank in range(len(shape))))
+
+    @staticmethod
+    def _of(
+        labels: tuple[str, ...], ranks: Slice, payloads: dict[int, Payload]
+    ) -> "ValueMesh[Any]":
+        mesh: ValueMesh[Any] = object.__new__(ValueMesh)
+        mesh._labels, mesh._ranks, mesh._payloads, mesh._values = labels, ranks, payloads, {}
+        return mesh
 
     def _value(self, position: int) -> R:
         if (payload := self._payloads.get(position)) is not None:
@@ -29,7 +47,7 @@ class ValueMesh[R](Mesh):
 
     def get(self, rank: int) -> R:
         if not 0 <= rank < len(self):
-            raise IndexError(f"rank {rank} is out of range for a mesh of {len(self)}")
+            raise ValueError(f"rank {rank} is out of range for a mesh of {len(self)}")
         return self._value(self._ranks[rank])
 
     def item(self, **coords: int) -> R:
@@ -38,12 +56,12 @@ class ValueMesh[R](Mesh):
             raise KeyError(f"item() needs exactly {list(self._labels)}, and got {list(coords)}")
         return self.slice(**coords).get(0)
 
-    def values(self) -> Iterator[R]:
-        return map(self._value, self._ranks.ranks())
+    def values(self) -> list[R]:
+        return list(map(self._value, self._ranks.ranks()))
 
     def items(self) -> Iterator[tuple[Point, R]]:
         extent = self.extent
-        return ((Point(rank, extent), value) for rank, value in enumerate(self.values()))
+        return ((Point(rank, extent), self.get(rank)) for rank in range(len(self)))
 
     __iter__ = items
 

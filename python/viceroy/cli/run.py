@@ -21,11 +21,11 @@ def command(context: typer.Context) -> None:
 
     options = _flags.parse(context.args)
     alias.install()
-    if options.is_torchrun:
-        from viceroy.spmd import _torchrun
-
-        raise typer.Exit(_torchrun.launch(options))
     try:
+        if options.is_torchrun:
+            from viceroy.spmd import _torchrun
+
+            sys.exit(_torchrun.launch(options))
         script.run(options.program)
     except SystemExit:
         raise

@@ -3,7 +3,9 @@
 import argparse
 import os
 import shutil
+import signal
 from dataclasses import dataclass, field
+from typing import Any
 
 _WITH_VALUE = {
     "nproc-per-node": "ranks on this node: a number, 'gpu', 'cpu' or 'auto'",
@@ -20,6 +22,8 @@ _WITH_VALUE = {
     "redirects": "send output to files: 1 stdout, 2 stderr, 3 both, or RANK:N,...",
     "tee": "like --redirects, and show it too",
     "local-ranks-filter": "show the output of only these local ranks",
+    "signals-to-handle": "the signals that are passed on to the ranks",
+    "shutdown-timeout": "seconds that signalled ranks have to exit",
 }
 # They tune torchrun's own agent, which Viceroy replaces.
 _IGNORED = (
@@ -29,8 +33,6 @@ _IGNORED = (
     "start-method",
     "logs-specs",
     "event-log-handler",
-    "signals-to-handle",
-    "shutdown-timeout",
 )
 _REFUSED = ("numa-binding", "duplicate-stdout-filters", "duplicate-stderr-filters")
 _SWITCHES = {
@@ -61,6 +63,8 @@ class Options:
     redirects: dict[int, int] = field(default_factory=dict)
     tee: dict[int, int] = field(default_factory=dict)
     shown_ranks: set[int] | None = None
+    signals: list[signal.Signals] = field(default_factory=list)
+    shutdown_timeout: int = 30
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,13 +75,12 @@ def _parser() -> argparse.ArgumentParser:
         "script unchanged, with one actor a rank.",
     )
 
-    def add(name: str, help: str, **settings: object) -> None:
+    def add(name: str, help: str, **settings: Any) -> None:
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
         # As in torchrun, PET_NAME in the environment gives a default.
         default = os.environ.get(f"PET_{name.replace('-', '_').upper()}")
-        parser.add_argument(
-            *_SHORT.get(name, []), *spellings, help=help, default=default, **settings
-        )  # type: ignore[arg-type]
+        flags = [*_SHORT.get(name, []), *spellings]
+        parser.add_argument(*flags, help=help, default=default, **settings)
 
     for name, help in _WITH_VALUE.items():
         add(name, help, metavar="X")
@@ -153,6 +156,11 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
     options.log_dir = given.get("log_dir")
     options.redirects = _streams("redirects", given.get("redirects", "0"), options.per_node)
     options.tee = _streams("tee", given.get("tee", "0"), options.per_node)
+    options.shutdown_timeout = number("shutdown_timeout", options.shutdown_timeout, 0)
+    for name in given.get("signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
+        if name.strip() not in signal.Signals.__members__.keys() - {"SIGKILL", "SIGSTOP"}:
+            raise ValueError(f"--signals-to-handle takes names such as SIGTERM, not {name!r}")
+        options.signals.append(signal.Signals[name.strip()])
     if shown := given.get("local_ranks_filter"):
         if not all(rank.strip().isdecimal() for rank in shown.split(",")):
             raise ValueError(f"--local-ranks-filter takes ranks such as 0,1, not {shown!r}")

@@ -1,17 +1,32 @@
 """Runs a torchrun script as a mesh named "ranks"."""
 
+import contextlib
+import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-import tokenize
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import viceroy.actor
-from viceroy._runtime import output, script, sources
-from viceroy.actor import ActorError, SupervisionError, current_rank, endpoint, this_host
+from viceroy._runtime import connection, hooks, output, script, services, wire
+from viceroy._runtime.waiting import Gathered
+from viceroy.actor import (
+    ActorError,
+    Future,
+    ProcMesh,
+    SupervisionError,
+    current_rank,
+    endpoint,
+    this_host,
+)
 from viceroy.spmd import SPMDActor
 from viceroy.spmd._flags import Options
+
+_FOR_EXIT_HANDLERS = 3600.0  # Seconds. One may be uploading a checkpoint.
 
 
 class Rank(SPMDActor):
@@ -49,8 +64,34 @@ class Rank(SPMDActor):
         if self._no_python:
             subprocess.run(script_args, check=True)
         else:
-            script.run_as_rank(script_args)
+            script.run_as_process(script_args)
         return True
+
+
+class _Signalled(BaseException):
+    """A signal that the ranks are to get too."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Exits(Gathered):
+    """The ranks' replies. A process that leaves with code 0, by `os._exit` or `exec`, succeeded."""
+
+    def poll(self, seconds: float) -> list[wire.Reply] | None:
+        super().poll(seconds)
+        self.replies[:] = [
+            (index, wire.VALUE if _left_cleanly(outcome, why) else outcome, why)
+            for index, outcome, why in self.replies
+        ]
+        if all(outcome == wire.VALUE for _, outcome, _ in self.replies):
+            self._give_up = math.inf
+        complete = len(self.replies) == self.inbox.expected
+        return self.replies if complete or time.monotonic() >= self._give_up else None
+
+
+def _left_cleanly(outcome: int, why: wire.Payload) -> bool:
+    return outcome == wire.DEAD and wire.to_text(why).endswith("exited with code 0")
 
 
 def launch(options: Options) -> int:
@@ -58,28 +99,66 @@ def launch(options: Options) -> int:
     if options.per_node > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not options.no_python and os.path.isfile(path := os.path.abspath(options.program[0])):
-        with tokenize.open(path) as file:  # Its imports decide what the zygote preloads.
-            sources.register(path, file.read())
+        script.read(path)  # Its imports decide what the zygote preloads.
     # Every failure also reaches the call below, which reports it with its cause.
     viceroy.actor.unhandled_fault_hook = lambda failure: None
     for attempt in range(options.max_restarts + 1):
         procs = this_host().spawn_procs({"gpus": options.per_node}, name="workers")
         _route_output(procs._target.id, options, attempt)
-        patience = 2.0
         try:
-            ranks = procs.spawn("ranks", Rank, options, attempt)
-            port = options.master_port or ranks.slice(gpus=0).get_host_port.call_one().get()[1]
-            ranks.main.call(options.master_addr, port, options.program).get()
-            patience = 300.0  # For the threads and exit handlers of the script.
+            with _raising_at(options.signals):
+                _run_ranks(procs, options, attempt)
+                procs.stop(timeout=_FOR_EXIT_HANDLERS).get()
             return 0
         except (ActorError, SupervisionError) as error:
             lines = [f"viceroy: {error}", *getattr(error, "__notes__", [])]
             print("\n".join(lines), file=sys.stderr, flush=True)
-        except KeyboardInterrupt:
-            return 130
-        finally:
-            procs.stop(timeout=patience).get()
+            _end(procs, signal.SIGTERM, options.shutdown_timeout)
+        except (_Signalled, KeyboardInterrupt) as signalled:
+            number: int = getattr(signalled, "number", signal.SIGINT)
+            _end(procs, number, options.shutdown_timeout)
+            return 128 + number
     return 1
+
+
+def _run_ranks(procs: ProcMesh, options: Options, attempt: int) -> None:
+    ranks = procs.spawn("ranks", Rank, options, attempt)
+    port = options.master_port or ranks.slice(gpus=0).get_host_port.call_one().get()[1]
+    exits = ranks.main._request((options.master_addr, port, options.program), {}, _Exits)
+    Future(exits, ranks.main._callee.check).get()
+
+
+@contextlib.contextmanager
+def _raising_at(signals: list[signal.Signals]) -> Iterator[None]:
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGTERM:
+            hooks.run("terminating")
+        raise KeyboardInterrupt if number == signal.SIGINT else _Signalled(number)
+
+    before = {number: signal.signal(number, handle) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _end(procs: ProcMesh, number: int, patience: float) -> None:
+    """Signals the ranks that still run, and kills those that have not left in time."""
+    target = procs._target
+    found = [each for host in services.ask_agents(target, "procs", {}) for each in host.value or ()]
+    stopping = procs.stop(timeout=patience)
+    with contextlib.suppress(TimeoutError):
+        stopping.get(0)  # Begun first, so that these deaths are no failures.
+    connection.current().ask_agent("meshes")  # By its answer, the agent has heard of the stop.
+    for proc in found:
+        if proc["pid"] and not proc["exit"]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(proc["pid"], number)
+    try:
+        stopping.get()
+    except KeyboardInterrupt:
+        procs.stop(timeout=0).get()
 
 
 def _route_output(mesh: int, options: Options, attempt: int) -> None:
