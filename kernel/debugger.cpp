@@ -6,7 +6,8 @@
 namespace viceroy::kernel {
 namespace {
 constexpr std::uint32_t hash_seed = 0xc70f6907;
-constexpr const char* path_prefix = "/viceroy-cell/";
+// JupyterLab shows a path as "Cell [3]" only if it has "ipykernel_" in it.
+constexpr const char* path_prefix = "/viceroy-cell/ipykernel_";
 constexpr const char* path_suffix = ".py";
 
 nl::json member(const nl::json& object, const char* key, const nl::json& otherwise = {}) {

@@ -16,7 +16,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-TIMEOUT_MS = 90_000
+TIMEOUT_MS = 60_000
 
 
 @pytest.fixture(scope="session")
@@ -107,11 +107,11 @@ class Notebook:
 
     def click_gutter(self, index, line):
         cell = self.cell(index)
-        gutter = cell.locator(".cm-breakpoint-gutter")
+        gutter = cell.locator(".cm-gutter.cm-breakpoint-gutter")
         expect(gutter).to_be_visible()
         top = cell.locator(".cm-line").nth(line - 1).bounding_box()["y"]
         self.page.mouse.click(gutter.bounding_box()["x"] + 5, top + 8)
-        expect(cell.locator(".cm-breakpoint-gutter .cm-gutterElement:visible svg")).to_have_count(1)
+        expect(gutter.locator("span.cm-breakpoint-gutter:visible")).to_have_count(1)
 
     def run(self, index):
         self.cell(index).locator(".jp-InputPrompt").click()

@@ -30,17 +30,18 @@ def test_a_days_work(page, open_notebook, screenshot):
     screenshot("jupyterlab-work")
 
 
-TRAINER = """from viceroy.actor import Actor, current_rank, endpoint, this_host
+TRAINER = """import torch
+from viceroy.actor import Actor, current_rank, endpoint, this_host
 
 class Trainer(Actor):
     def loss(self, batch):
-        errors = [(x - 2) ** 2 for x in batch]
-        mean = sum(errors) / len(errors)
+        errors = (batch - 2) ** 2
+        mean = errors.mean().item()
         return mean
 
     @endpoint
     def step(self, lr):
-        batch = [current_rank().rank + i for i in range(4)]
+        batch = torch.arange(4.0) + current_rank().rank
         return lr * self.loss(batch)
 
 trainers = this_host().spawn_procs({"gpus": 4}).spawn("trainers", Trainer)
@@ -60,12 +61,18 @@ def test_a_click_in_the_gutter_stops_the_ranks_and_then_the_cell(page, open_note
     variables = page.locator(".jp-DebuggerVariables-body:visible")
     expect(variables).to_contain_text("trainers")
 
-    notebook.click_gutter(0, line=6)
+    edge = page.locator("#jp-right-stack").bounding_box()["x"]
+    page.mouse.move(edge - 1, 600)
+    page.mouse.down()
+    page.mouse.move(edge - 280, 600)
+    page.mouse.up()
+    notebook.click_gutter(0, line=7)
     notebook.click_gutter(1, line=3)
     notebook.run(1)
     expect(frames).to_contain_text(["loss [trainers ranks 0-3]", "step [trainers ranks 0-3]"])
-    expect(variables).to_contain_text("[4, 1, 0, 1]")
-    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("mean = sum")
+    expect(frames.first).to_contain_text("Cell [1]")
+    expect(variables).to_contain_text("float32")
+    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("mean = errors")
 
     page.keyboard.press("F10")
     expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("return mean")
@@ -76,7 +83,7 @@ def test_a_click_in_the_gutter_stops_the_ranks_and_then_the_cell(page, open_note
 
     page.keyboard.press("F9")
     expect(frames).to_contain_text(["<module>"])
-    expect(variables).to_contain_text("7.0")
+    expect(variables).to_contain_text("total7")
     page.reload()
     expect(frames).to_contain_text(["<module>"])
     notebook.command("debugger:continue")

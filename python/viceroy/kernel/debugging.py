@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from viceroy._runtime import sources
 from viceroy.dap import server
 from viceroy.kernel import cells
-from viceroy.kernel.variables import FIRST_REFERENCE, Json, Variables
+from viceroy.kernel.variables import FIRST_REFERENCE, Json, Variables, with_arrays_described
 
 if TYPE_CHECKING:
     from viceroy._native.dap import Adapter
@@ -31,7 +31,7 @@ class Debugging:
         self._send_event = send_event
         self._responses: queue.SimpleQueue[Json] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
-        self._variables: Variables | None = None
+        self._forget_variables()
         for event in ("pre_execute", "post_execute"):
             shell.events.register(event, self._forget_variables)
 
@@ -41,7 +41,7 @@ class Debugging:
             arguments = request.get("arguments") or {}
             if not isinstance(arguments, dict):
                 raise Refusal('"arguments" must be an object')
-            return {"body": self._body(request["command"], arguments)}
+            return {"body": with_arrays_described(self._body(request["command"], arguments))}
         except Refusal as refusal:
             return {"success": False, "message": str(refusal)}
         except Exception as error:
@@ -68,13 +68,9 @@ class Debugging:
             sources.register(path, cells.aligned(code, python))
         return path
 
-    def _view(self) -> Variables:
-        self._variables = view = self._variables or Variables(self._shell.user_ns)
-        return view
-
     def _forget_variables(self) -> None:
         """The view keeps its values alive, which `del` must be able to free."""
-        self._variables = None
+        self._view = functools.cache(lambda: Variables(self._shell.user_ns))
 
     def _render(self, name: str, frame: object) -> Json:
         if frame:

@@ -60,6 +60,12 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         super().init_instance_attrs()
         self.exiter = ZMQExitAutocall(self)
 
+    def init_user_ns(self) -> None:
+        """IPython's `open` would be pickled with every actor that opens a file, and make its ranks
+        import IPython."""
+        super().init_user_ns()
+        self.user_ns.pop("open", None)
+
     def init_hooks(self) -> None:
         super().init_hooks()
         self.set_hook("show_in_pager", page.as_hook(payloadpage.page), 99)

@@ -27,6 +27,15 @@ class Variables:
         return {"variables": [_describe(variable) for variable in found]}
 
 
+def with_arrays_described(body: Json) -> Json:
+    """JupyterLab's tree shows only the type of what is no number or string. An array's shape,
+    range and count of NaNs take its place."""
+    for variable in body.get("variables", ()):
+        if variable.get("type") in ("Tensor", "Parameter", "DTensor", "ndarray"):
+            variable["type"] = variable["value"]
+    return body
+
+
 def _describe(variable: Json) -> Json:
     return {
         "name": variable["name"],

@@ -2,6 +2,10 @@
 
 import pytest
 
+from dap_client import validate
+
+JUPYTERS_OWN = ("debugInfo", "dumpCell", "inspectVariables", "richInspectVariables", "copyToGlobals")
+
 PLAIN = """
 def area(width):
     sides = {"width": width, "height": 3}
@@ -34,6 +38,8 @@ class Panel:
         response = self.kernel.debug(command, **arguments)
         assert response["success"], response
         assert response["command"] == command
+        if command not in JUPYTERS_OWN:
+            validate(response)
         return response.get("body")
 
     def break_at(self, code, *lines):
@@ -46,6 +52,12 @@ class Panel:
     def stopped(self):
         self.thread = self.kernel.event("stopped")["threadId"]
         return self.ask("stackTrace", threadId=self.thread)["stackFrames"]
+
+    def all_stopped(self):
+        """A rank that is slow to arrive joins the group with a stop of its own."""
+        while "ranks 0-2" not in (frame := self.stopped()[0])["name"]:
+            continue
+        return frame
 
     def move(self, command):
         self.ask(command, threadId=self.thread)
@@ -181,21 +193,57 @@ rude, big, nested, page = Rude(), "x" * 10**7, {"list": [1, 2]}, HTML("<i>hi</i>
 def test_a_breakpoint_in_a_method_stops_the_ranks_as_one_thread(kernel, counters, panel):
     path = panel.break_at(ACTOR, 8)
     cell = kernel.start("list(counters.count.call().get().values())")
-    while "0-2" not in (frame := panel.stopped()[0])["name"]:
-        continue
+    frame = panel.all_stopped()
     assert (frame["source"]["path"], frame["line"]) == (path, 8)
     assert panel.locals(frame)["mine"]["value"] == "10"
     rich = panel.ask("richInspectVariables", variableName="page", frameId=frame["id"])
     assert rich["data"]["text/html"] == "<b>rank</b>"
 
+    answers = panel.ask("evaluate", expression="@all mine > 11", frameId=frame["id"])["result"]
+    assert answers.splitlines() == ["rank 2: True", "ranks 0,1: False"]
+
     panel.move("next")
-    while "0-2" not in (frame := panel.stopped()[0])["name"]:
-        continue
+    frame = panel.all_stopped()
     assert frame["line"] == 9
     panel.ask("copyToGlobals", srcVariableName="mine", dstVariableName="m", srcFrameId=frame["id"])
     panel.move("continue")
     assert kernel.finish(cell).result == "[20, 22, 24]"
     assert kernel.run("m").result == "20"
+
+
+def test_a_breakpoint_set_before_its_cell_runs_stops_the_mesh_that_it_spawns(kernel, panel):
+    code = f"%time 1\n{ACTOR}counters.count.call().get()"
+    panel.break_at(code, 9)
+    cell = kernel.start(code)
+    assert panel.all_stopped()["line"] == 9
+    panel.move("continue")
+    assert kernel.finish(cell).reply["status"] == "ok"
+
+
+def test_the_panel_shows_a_stop_that_a_magic_asked_for(kernel, counters, panel):
+    kernel.run("%break Counter.count counters 1")
+    cell = kernel.start("len(counters.count.call().get())")
+    assert panel.stopped()[0]["name"] == "count [counters rank 1]"
+    panel.move("continue")
+    assert kernel.finish(cell).result == "3"
+    kernel.run("from viceroy import debug\nfor point in debug.breakpoints(): point.remove()")
+
+
+def test_a_cell_stops_where_it_raises(kernel, panel):
+    panel.ask("setExceptionBreakpoints", filters=["uncaught"])
+    cell = kernel.start("def halve(n):\n    return n / 0\nhalve(8)")
+    assert panel.locals(panel.stopped()[0])["n"]["value"] == "8"
+    panel.move("continue")
+    assert kernel.finish(cell).error["ename"] == "ZeroDivisionError"
+
+
+def test_a_call_to_breakpoint_stops_in_the_panel_only_while_it_is_on(kernel, panel):
+    code = "def f(n):\n    breakpoint()\n    return n\nf(4321)"
+    cell = kernel.start(code)
+    assert panel.stopped()[0]["name"] == "f"
+    panel.ask("disconnect")
+    assert kernel.finish(cell).result == "4321"
+    assert "4322" in kernel.run(code, answers=["p n + 1", "c"]).stdout
 
 
 def test_switching_the_debugger_off_resumes_the_ranks(kernel, counters, panel):

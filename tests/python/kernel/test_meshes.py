@@ -2,6 +2,8 @@
 
 import pytest
 
+from viceroy._runtime.sources import PACKAGE
+
 WORKERS = """import os, time
 from monarch.actor import Actor, current_rank, endpoint, this_host
 
@@ -40,6 +42,19 @@ def test_monarch_is_viceroy(kernel):
     assert kernel.run("import monarch, viceroy; monarch.actor is viceroy.actor").result == "True"
 
 
+def test_ranks_get_their_own_builtins_and_nothing_of_the_kernel(kernel):
+    cell = kernel.run("""import sys
+from asyncio import create_task
+from getpass import getpass
+class Plain(Actor):
+    @endpoint
+    def imported(self):
+        assert open and input and getpass and create_task
+        return {"IPython", "viceroy.kernel"} & set(sys.modules)
+this_host().spawn_procs({"gpus": 1}).spawn("plain", Plain).imported.call_one().get()""")
+    assert cell.result == "set()"
+
+
 def test_what_ranks_print_is_in_the_cell_when_it_ends(kernel):
     for _ in range(20):
         lines = sorted(kernel.run("workers.say.call('I am {rank}').get();").stdout.splitlines())
@@ -75,7 +90,7 @@ def test_an_interrupted_wait_leaves_the_call_and_the_mesh_alive(kernel, tmp_path
     kernel.wait_until(lambda: cell.stdout)
     kernel.interrupt()
     assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
-    assert "viceroy/" not in cell.traceback
+    assert PACKAGE not in cell.traceback
     kernel.interrupt()
     kernel.request("kernel_info_request", {})
     go.touch()
@@ -102,14 +117,14 @@ except Exception as error:
     places = [shown.index(part) for part in parts]
     assert places == sorted(places), shown
     assert "ValueError: bad batch 17" in shown[: places[1]]
-    assert "viceroy/" not in shown and "viceroy-cell" not in shown
+    assert PACKAGE not in shown and "viceroy-cell" not in shown
 
 
 def test_viceroys_frames_are_shown_on_request(kernel):
-    assert "viceroy/" not in kernel.execute("workers.slice(racks=0)").traceback
+    assert PACKAGE not in kernel.execute("workers.slice(racks=0)").traceback
     verbose = kernel.execute("%xmode verbose\nworkers.slice(racks=0)")
     kernel.run("%xmode context")
-    assert "viceroy/" in verbose.traceback
+    assert PACKAGE in verbose.traceback
 
 
 def test_a_fault_is_shown_and_ends_nothing(kernel):
