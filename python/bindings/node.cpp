@@ -184,11 +184,12 @@ void bind_queues(py::module_& module) {
       });
 }
 
-py::list take_output(Runtime& self, bool all, const std::map<Id, std::string>& labels, bool fold) {
+py::list take_output(Runtime& self, double patience, double bulk_patience,
+                     const std::map<Id, std::string>& labels, bool fold) {
   std::vector<logs::Text> texts;
   {
     const WithoutGil released;
-    auto [entries, taken] = self.live().log_book().take(all);
+    auto [entries, taken] = self.live().log_book().take(patience, bulk_patience);
     for (const auto& [proc, bytes] : taken)
       self.node.post({{.kind = Kind::control, .target = bytes}, Route::to(proc), "output_taken"});
     texts = self.renderer.render(std::move(entries), labels, fold);

@@ -1,6 +1,7 @@
 #include "logs/log_book.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 namespace viceroy::logs {
@@ -12,10 +13,14 @@ void LogBook::append(const wire::Address& proc, int stream, std::string_view byt
   const std::lock_guard lock(mutex_);
   Log& log = logs_[{proc.mesh, proc.rank}];
   std::vector<Line> lines;
-  log.splitters.at(stream - 1).feed(bytes, lines);
+  Stream& source = log.streams.at(stream - 1);
+  const bool was_unfinished = source.splitter.has_partial();
+  source.splitter.feed(bytes, lines);
+  if (!was_unfinished || !lines.empty()) source.unfinished_since = os::Clock::now();
+  source.bulk = bytes.size() >= PIPE_BUF;
   log.unacknowledged += bytes.size();
   record(proc, stream, std::move(lines));
-  active_[proc] = true;
+  active_.insert(proc);
   if (!news_.exchange(true)) bell_.ring();
 }
 
@@ -61,18 +66,19 @@ void LogBook::trim(Log& log, std::size_t bytes) {
   }
 }
 
-LogBook::Batch LogBook::take(bool all) {
+LogBook::Batch LogBook::take(double patience, double bulk_patience) {
   const std::lock_guard lock(mutex_);
   Batch batch;
-  for (const auto& [proc, recent] : std::exchange(active_, {})) {
+  for (const wire::Address& proc : std::exchange(active_, {})) {
     Log& log = logs_[{proc.mesh, proc.rank}];
     for (const int stream : {1, 2}) {
-      LineSplitter& splitter = log.splitters.at(stream - 1);
+      Stream& source = log.streams.at(stream - 1);
+      const std::chrono::duration<double> age = os::Clock::now() - source.unfinished_since;
       std::vector<Line> lines;
-      if (all || !recent)
-        splitter.flush(lines);
-      else if (splitter.has_partial())
-        active_[proc] = false;
+      if (age.count() >= (source.bulk ? bulk_patience : patience))
+        source.splitter.flush(lines);
+      else if (source.splitter.has_partial())
+        active_.insert(proc);
       record(proc, stream, std::move(lines));
     }
     if (log.unacknowledged >= window / 4)

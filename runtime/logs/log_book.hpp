@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "logs/fold.hpp"
@@ -36,14 +37,20 @@ class LogBook {
   bool has_news() const { return news_; }
   /// Readable while there is news.
   int fd() const { return bell_.fd(); }
-  /// The new lines. Unfinished ones are included if `all`, or if they were there the last time too.
-  Batch take(bool all);
+  /// The new lines, with those that have stayed unfinished for `patience` seconds. The end of a
+  /// large read was probably cut by the pipe, and is given at least `bulk_patience`.
+  Batch take(double patience, double bulk_patience);
   /// What is kept of a proc, oldest first.
   std::vector<Entry> read(wire::Id mesh, shape::Rank rank) const;
 
  private:
+  struct Stream {
+    LineSplitter splitter;
+    os::Clock::time_point unfinished_since;
+    bool bulk = false;
+  };
   struct Log {
-    std::array<LineSplitter, 2> splitters;
+    std::array<Stream, 2> streams;
     std::deque<Entry> kept;
     std::size_t kept_bytes = 0;
     std::size_t unacknowledged = 0;
@@ -60,7 +67,7 @@ class LogBook {
 
   mutable std::mutex mutex_;
   std::map<Key, Log> logs_;
-  std::map<wire::Address, bool> active_;  // Procs with news, and whether it is recent.
+  std::set<wire::Address> active_;  // Procs with news.
   std::vector<Entry> new_;
   std::size_t kept_bytes_ = 0;
   bool limited_ = false;

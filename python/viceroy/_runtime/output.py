@@ -4,7 +4,6 @@ import os
 import select
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -21,6 +20,7 @@ context = 0
 
 _node: Node | None = None
 _lock = threading.RLock()
+_reconfigured = threading.Event()
 _labels: dict[int, str] = {}
 _window = _GATHERING
 _folding = True
@@ -73,6 +73,7 @@ def configure(mesh: int, name: str, labelled: bool, window: float | None) -> Non
         _window, _folding = max(window or 0, _GATHERING), window is not None
     else:
         _labels.pop(mesh, None)
+    _reconfigured.set()
 
 
 def start(node: Node) -> None:
@@ -86,7 +87,7 @@ def start(node: Node) -> None:
 def stop(node: Node) -> None:
     global _node
     if _node is node:
-        flush()
+        flush(bulk_patience=0)
         _node = None
 
 
@@ -95,8 +96,9 @@ def _show(node: Node) -> None:
     news.register(node.output_fd(), select.POLLIN)
     while _node is node:
         if news.poll(5000):
-            time.sleep(_window if _labels else 0.005)
-            flush(unfinished=False)
+            _reconfigured.wait(_window if _labels else 0.01)
+            _reconfigured.clear()
+            flush(patience=0.25)
 
 
 def flush_news() -> None:
@@ -105,11 +107,14 @@ def flush_news() -> None:
         flush()
 
 
-def flush(unfinished: bool = True) -> None:
+def flush(patience: float = 0, bulk_patience: float = 30) -> None:
+    """Shows what is new. A line may stay unfinished that long: see runtime/logs/log_book.hpp."""
     with _lock:
         if _node is None:
             return
-        for number, stream, text, mesh, rank in _node.take_output(unfinished, _labels, _folding):
+        for number, stream, text, mesh, rank in _node.take_output(
+            patience, bulk_patience, _labels, _folding
+        ):
             try:
                 if mesh in filters:
                     text = filters[mesh](rank, stream, text)
