@@ -10,7 +10,16 @@ from typing import Any
 
 from viceroy import config
 from viceroy._native.node import Mailbox
-from viceroy._runtime import endpoints, hooks, instance, output, ownership, pickling, remote_cells, wire
+from viceroy._runtime import (
+    endpoints,
+    hooks,
+    instance,
+    output,
+    ownership,
+    pickling,
+    remote_cells,
+    wire,
+)
 from viceroy._runtime.awaiting import until_ready
 from viceroy._runtime.channel import Port
 from viceroy._runtime.errors import RemoteFailure
@@ -147,7 +156,8 @@ class Runner:
             hooks.guarded(tell, message)
 
     def _construct(self, message: Message) -> None:
-        with _running_loop(self.loop):
+        # A sync actor's constructor may call `asyncio.run`, as its endpoints may.
+        with _running_loop(self.loop if self.instance.description.is_async else None):
             cls, args, kwargs = pickling.loads(message.payload)
             actor = self.instance
             actor.cls = cls

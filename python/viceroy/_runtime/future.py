@@ -60,6 +60,8 @@ class Future[R]:
         return self._value
 
     def _settle(self, timeout: float | None) -> None:
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"a timeout is a number of seconds from 0, not {timeout}")
         link = instance.here().link
         while (source := self._pending()) is not None:
             replies = link.take(source, timeout) if source.observed else source.wait(timeout, None)
@@ -81,8 +83,11 @@ class Future[R]:
     result = get
 
     def exception(self, timeout: float | None = None) -> Exception | None:
-        """What `get` would raise, other than its timeout."""
-        self._settle(timeout)
+        """What `get` would raise, its timeout included."""
+        try:
+            self._settle(timeout)
+        except TimeoutError as error:
+            return error
         return self._error
 
     async def _wait(self) -> R:

@@ -15,39 +15,8 @@ from viceroy._runtime.wire import Message as Message
 
 if TYPE_CHECKING:
     from viceroy._runtime.dispatch import Runner
+    from viceroy.actor._identity import ActorId
     from viceroy.actor._proc_mesh import ProcMesh
-
-
-@dataclass(frozen=True)
-class Uid:
-    """A mesh's identity."""
-
-    value: int
-
-    def __str__(self) -> str:
-        return f"{self.value:x}"
-
-
-@dataclass(frozen=True)
-class ProcId:
-    """A proc: its mesh and its rank there."""
-
-    name: str
-    uid: Uid
-    rank: int
-
-    def __str__(self) -> str:
-        return f"{self.name}-{self.uid}[{self.rank}]"
-
-
-@dataclass(frozen=True)
-class ActorId:
-    proc_id: ProcId
-    actor_name: str
-    uid: Uid
-
-    def __str__(self) -> str:
-        return f"{self.proc_id}.{self.actor_name}-{self.uid}"
 
 
 @dataclass(frozen=True)
@@ -72,7 +41,7 @@ class Instance:
         self.description = description
         self.link = link or Link()
         self.mesh = description.mesh
-        self.name = self.mesh.name
+        self.name = self.mesh.name if self.mesh.kind == "actors" else "root"
         self.rank = Point(self.mesh.rank_of(description.proc_rank) or 0, self.mesh.extent)
         self.actor: Any = None
         """The user's object. It exists from just before its `__init__` runs."""
@@ -88,16 +57,21 @@ class Instance:
 
     @property
     def class_name(self) -> str | None:
-        return self.mesh.class_name or None
+        """With its module, once the class is here. `mesh.class_name` is always without."""
+        if self.cls is None:
+            return self.mesh.class_name or None
+        return f"{self.cls.__module__}.{self.cls.__name__}"
 
     @property
-    def proc_id(self) -> ProcId:
+    def proc_id(self) -> str:
         procs = self.description.procs
-        return ProcId(procs.name, Uid(procs.id), self.description.proc_rank)
+        return f"{procs.name}-{self.description.proc_rank}<{procs.id:x}>"
 
     @property
-    def actor_id(self) -> ActorId:
-        return ActorId(self.proc_id, self.name, Uid(self.mesh.id))
+    def actor_id(self) -> "ActorId":
+        from viceroy.actor._identity import ActorId, Uid
+
+        return ActorId(self.proc_id, Uid(self.name, self.mesh.id), self.mesh.kind != "actors")
 
     @property
     def creator(self) -> "Instance | None":
@@ -132,7 +106,9 @@ class Instance:
         return self.runner
 
     def __repr__(self) -> str:
-        return f"<{self.class_name or 'root'} {self.name}{self.rank or ''}>"
+        if self.mesh.kind != "actors":
+            return "<root>"
+        return f"{self.creator}.<{self.class_name} {self.name}{self.rank or ''}>"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,12 @@ class BootstrapCommand:
     program: str
     arg0: str | None
     args: list[str]
-    env: dict[str, str]
+    env: dict[str, str | None]
+    """None removes a variable."""
+    inherit_env: bool = True
 
-    def with_env(self, env: Mapping[str, str]) -> "BootstrapCommand":
-        return BootstrapCommand(self.program, self.arg0, list(self.args), {**self.env, **env})
+    def with_env(self, env: Mapping[str, str | None]) -> "BootstrapCommand":
+        return replace(self, args=list(self.args), env={**self.env, **env})
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
@@ -61,7 +63,8 @@ def _modules_to_preload() -> list[str]:
 
 
 def _environment(command: BootstrapCommand) -> dict[str, str]:
-    environment = {**os.environ, **command.env}
+    merged = {**(os.environ if command.inherit_env else {}), **command.env}
+    environment = {name: value for name, value in merged.items() if value is not None}
     # Replay needs to know the seed that orders sets.
     if environment.get("PYTHONHASHSEED", "random") in ("", "random"):
         environment["PYTHONHASHSEED"] = _HASH_SEED
