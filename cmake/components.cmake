@@ -24,7 +24,7 @@ endfunction()
 function(viceroy_package target folder)
   if(SKBUILD)
     install(TARGETS ${target} DESTINATION ${folder})
-  elseif(VICEROY_PYTHON)
+  elseif(NOT VICEROY_SANITIZE)
     set(place ${PROJECT_SOURCE_DIR}/python/${folder})
     set_target_properties(${target} PROPERTIES
                           LIBRARY_OUTPUT_DIRECTORY ${place} RUNTIME_OUTPUT_DIRECTORY ${place})
