@@ -4,6 +4,7 @@ While a breakpoint is in a function that has been compiled, the process runs eag
 code is kept, and is used again as soon as the breakpoint goes.
 """
 
+import functools
 import sys
 from types import CodeType, ModuleType
 from typing import Any
@@ -18,13 +19,26 @@ class _Guard:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._traced: set[CodeType] = set()
+        self._inlined: list[CodeType] = []
         #: Functions that were compiled while a breakpoint was in them, and were left as they are.
         self._left_eager: list[CodeType] = []
         self._users_stance: Any = None
 
+    def follow(self, context: type) -> None:
+        """The hook is told only the outermost function. The tracing context knows the others."""
+        original = context.__init__  # type: ignore[misc]
+
+        @functools.wraps(original)
+        def initialize(tracing: Any, *args: Any, **kwargs: Any) -> None:
+            original(tracing, *args, **kwargs)
+            if sys._getframe(1).f_code.co_qualname == "OutputGraph.__init__":
+                self._inlined = getattr(tracing, "traced_code", [])
+
+        context.__init__ = initialize  # type: ignore[misc]
+
     def on_compiled(self, code: CodeType, _compiled: CodeType) -> CodeType | None:
         """Returns the code to run in place of the compiled one."""
-        traced = sys.modules["torch._guards"].TracingContext.get_traced_code() or [code]
+        traced = [code, *self._inlined]
         self._traced.update(traced)
         if any(
             self._engine.covers(point, each) for point in self._engine.placed for each in traced
@@ -53,6 +67,7 @@ class _Guard:
 def install(engine: Engine) -> None:
     def attach(dynamo: ModuleType) -> None:
         guard = _Guard(engine)
+        guard.follow(sys.modules["torch._guards"].TracingContext)
         dynamo.convert_frame.register_bytecode_hook(guard.on_compiled)
         engine.on_points.append(guard.on_points)
         # Otherwise it would compile the debugger, and what the user evaluates there.

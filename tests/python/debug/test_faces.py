@@ -158,5 +158,5 @@ def test_a_spawned_worker_stops_and_a_script_can_end_while_a_rank_is_stopped(run
             print(debug.wait(timeout=60))
     """)
     assert done.returncode == 0, done.stderr
-    assert "(SpawnProcess-1)" in done.stdout and "rank 0: 42" in done.stdout
+    assert "rank 0 (SpawnProcess-1): 42" in done.stdout
     assert "in start (breakpoint(): start returned None)" in done.stdout
