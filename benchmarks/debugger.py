@@ -158,7 +158,10 @@ def at_scale() -> None:
     for _ in range(ROUNDS):
         call()
         measure("call", call)
-        for name, place in (("line", f"{__file__}:{BREAKPOINT_LINE}"), ("function", "Worker.count")):
+        for name, place in (
+            ("line", f"{__file__}:{BREAKPOINT_LINE}"),
+            ("function", "Worker.count"),
+        ):
             measure(f"break at a {name}", lambda place=place: debug.break_at(workers, place))  # type: ignore[misc]
             debug.list_breakpoints()[0].remove()
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from viceroy._runtime import hooks
 from viceroy.debug.engine import Engine
-from viceroy.debug.points import Point
 from viceroy.debug.tracer import Tracer
 
 
@@ -40,18 +39,19 @@ class _Guard:
         """Returns the code to run in place of the compiled one."""
         traced = [code, *self._inlined]
         self._traced.update(traced)
-        if any(
-            self._engine.covers(point, each) for point in self._engine.placed for each in traced
-        ):
+        if self._has_breakpoint(traced):
             self._left_eager.append(code)
             self._run_eagerly(True)
             return code
         # A graph break would show it only some of the locals, in a frame that is about to end.
         return code if any("breakpoint" in each.co_names for each in traced) else None
 
-    def on_points(self, points: list[Point]) -> None:
-        traced = list(self._traced)
-        self._run_eagerly(any(self._engine.covers(p, code) for p in points for code in traced))
+    def on_change(self) -> None:
+        self._run_eagerly(self._has_breakpoint(list(self._traced)))
+
+    def _has_breakpoint(self, codes: list[CodeType]) -> bool:
+        table = self._engine.table
+        return any(table.covers(point, code) for point in table.placed for code in codes)
 
     def _run_eagerly(self, eagerly: bool) -> None:
         dynamo = sys.modules["torch._dynamo.eval_frame"]
@@ -69,7 +69,7 @@ def install(engine: Engine) -> None:
         guard = _Guard(engine)
         guard.follow(sys.modules["torch._guards"].TracingContext)
         dynamo.convert_frame.register_bytecode_hook(guard.on_compiled)
-        engine.on_points.append(guard.on_points)
+        engine.table.on_change.append(guard.on_change)
         # Otherwise it would compile the debugger, and what the user evaluates there.
         skip = dynamo.types.FrameAction.SKIP
         for name, member in vars(Tracer).items():

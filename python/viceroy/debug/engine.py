@@ -1,5 +1,5 @@
-"""The debugger's part in each process: it holds the breakpoints, stops threads, and takes the
-session's commands. `debugger/session/session.cpp` is the other end."""
+"""The debugger's part in each process: it takes the session's commands, and stops threads.
+`debugger/session/session.cpp` is the other end."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ from viceroy.debug import frames, locations, pauses, residents, stepping
 from viceroy.debug.frames import Entry, Origin
 from viceroy.debug.points import Point
 from viceroy.debug.residents import CONTROLLER, POST_MORTEM, Resident
+from viceroy.debug.table import Table
 from viceroy.debug.tracer import Step, Tracer
 
 if TYPE_CHECKING:
@@ -55,16 +56,11 @@ class Engine:
         self.stop_filter: Callable[[FrameType, str], bool] | None = None
         #: More commands for pdb. Each returns its output, and whether the thread is to run on.
         self.pdb_commands: dict[str, Callable[[str], tuple[str, bool]]] = {}
-        #: The enabled breakpoints at lines and functions, and who is told when they change.
-        self.placed: list[Point] = []
-        self.on_points: list[Callable[[list[Point]], None]] = []
         self.residents: dict[int, Resident] = {}
         self.emit = emit
         self._lock = threading.RLock()
         self._tracer = Tracer(self)
-        self._points: dict[tuple[int, int], Point] = {}
-        #: The last command for each breakpoint of each mesh. An older one can arrive after it.
-        self._latest: dict[tuple[int, int], Json] = {}
+        self.table = Table(self._tracer, self.residents, self._tell)
         self._hold_serial = 0
         self._held: dict[tuple[int, int], _Held] = {}
         self._inside: set[int] = set()
@@ -78,7 +74,7 @@ class Engine:
             for command in commands:
                 for event in self.handle(resident.mesh, command):
                     if "answer" in event and event["answer"].get("state", "pending") != "pending":
-                        self._report_status(resident.mesh, command["id"], event["answer"])
+                        self.table.report(resident.mesh, command["id"], event["answer"])
             if resident.mesh in self._early_pauses:
                 self._early_pauses.remove(resident.mesh)
                 self._on_pause(resident.mesh, {})
@@ -89,23 +85,19 @@ class Engine:
             resident.ident = resident.instance = None
             resident.pdbs.clear()
             if self.residents.get(resident.mesh) is resident:  # Unless it has been respawned.
-                self._forget_points(resident.mesh)
+                self.table.forget(resident.mesh)
                 if resident.failure is None:
                     del self.residents[resident.mesh]
 
-    def breakpoint_commands(self, mesh: int) -> list[Json]:
-        with self._lock:
-            return [command for (of, _), command in self._latest.items() if of == mesh]
-
     def reset_hits(self) -> None:
-        for point in list(self._points.values()):
+        for point in self.table.points():
             point.hits = 0
 
     def _abandon(self) -> None:
         """A forked child has no way to the session, and must not stop."""
         self._lock = threading.RLock()
         self._tracer.abandon()
-        self.residents = {}
+        self.residents.clear()
 
     def handle(self, mesh: int, command: Json) -> list[Json]:
         """Carries out a command for this process's actor of `mesh`. Returns the events that it
@@ -115,22 +107,7 @@ class Engine:
         return [{"thread": command.get("thread", 0), **event}] if event else []
 
     def _on_set_breakpoint(self, mesh: int, command: Json) -> Json:
-        status: Json = {}
-        key = mesh, command["id"]
-        if command["serial"] > self._latest.get(key, {"serial": 0})["serial"]:
-            self._latest[key] = command
-            had = self._points.pop(key, None)
-            try:
-                if command["op"] == "set_breakpoint":
-                    self._tracer.claim()
-                    point = Point(mesh, command)
-                    status = point.locate(self._class_of(mesh))
-                    if status["state"] != "refused":
-                        self._points[key] = point
-            except locations.Refused as refusal:
-                status = {"state": "refused", "message": str(refusal)}
-            if had or key in self._points:
-                self._apply_points()
+        status = self.table.obey(mesh, command)
         return {"event": "answer", "request": command.get("request", 0), "answer": status}
 
     _on_remove_breakpoint = _on_set_breakpoint
@@ -144,7 +121,7 @@ class Engine:
         for of, thread in list(self._held):
             if of == mesh:
                 self._on_resume(mesh, {"thread": thread, "how": "continue"})
-        self._forget_points(mesh)
+        self.table.forget(mesh)
         if not any(each.ident and each.mesh != mesh for each in self.residents.values()):
             _hold_timeouts(False)
 
@@ -216,35 +193,9 @@ class Engine:
         halt.serve_elsewhere()
         return None
 
-    def _class_of(self, mesh: int) -> type | None:
-        resident = self.residents.get(mesh)
-        return resident.cls if resident else None
-
-    def _forget_points(self, mesh: int) -> None:
-        self._latest = {key: command for key, command in self._latest.items() if key[0] != mesh}
-        kept = {key: point for key, point in self._points.items() if point.mesh != mesh}
-        if len(kept) < len(self._points):
-            self._points = kept
-            self._apply_points()
-
-    def _apply_points(self) -> None:
-        enabled = [point for point in self._points.values() if point.enabled]
-        self.placed = [point for point in enabled if not point.on_error]
-        self._tracer.set_points(
-            self.placed,
-            raises=any(point.on_error == "raised" for point in enabled),
-            # An actor's uncaught errors come from the runtime, at no cost.
-            unwinds=any(p.on_error == "uncaught" and p.mesh == CONTROLLER for p in enabled),
-        )
-        for listener in self.on_points:
-            listener(self.placed)
-
     def _tell(self, mesh: int, event: Json) -> None:
         if resident := self.residents.get(mesh):
             self.emit(mesh, resident.rank, event)
-
-    def _report_status(self, mesh: int, point: int, status: Json) -> None:
-        self._tell(mesh, {"event": "status", "breakpoint": point, **status})
 
     def _end_step(self, ident: int | None) -> None:
         with self._lock:
@@ -291,20 +242,7 @@ class Engine:
     # What the tracer reports. See `tracer.Listener`.
 
     def covers(self, point: Point, code: CodeType) -> bool:
-        cls = self._class_of(point.mesh)
-        if point.function:
-            if not locations.is_function(point.function, code, cls):
-                return False
-            if not point.verified:
-                point.verified = True
-                self._report_status(point.mesh, point.id, {"state": "verified"})
-            return True
-        if not locations.same_file(point.file, code.co_filename):
-            return False
-        if not point.verified and code.co_filename not in point.tried:
-            point.tried.add(code.co_filename)
-            self._report_status(point.mesh, point.id, point.locate(cls, code.co_filename))
-        return point.line in locations.lines_of(code)
+        return self.table.covers(point, code)
 
     def entered(self, frame: FrameType, points: Sequence[Point]) -> None:
         resident = self._owner(frame, points)
@@ -401,31 +339,7 @@ class Engine:
         return residents.owner(self.residents, frame, [point.mesh for point in points])
 
     def _due(self, resident: Resident, frame: FrameType, points: Sequence[Point]) -> list[Point]:
-        """Those of `points` that stop here. The ones that only log do so."""
-        due = []
-        for point in points:
-            try:
-                if point.mesh != resident.mesh or not point.is_due(frame):
-                    continue
-                if not point.logs:
-                    due.append(point)
-                elif self.stop_filter is None or self.stop_filter(frame, "breakpoint"):
-                    self._log(resident, point, point.message(frame))
-            except (Exception, SystemExit) as error:
-                if not point.has_failed:
-                    from viceroy.debug.values import describe_error
-
-                    point.has_failed = True
-                    text = f"breakpoint {point.id} is passed over: {describe_error(error)}"
-                    self._log(resident, point, text, error=True)
-        return due
-
-    def _log(self, resident: Resident, point: Point, text: str, error: bool = False) -> None:
-        if point.prints and not error:
-            print(text, flush=True)
-        else:
-            event = {"event": "logged", "breakpoint": point.id, "text": text, "error": error}
-            self._tell(resident.mesh, {**event, "thread": resident.current_thread()[0]})
+        return self.table.due(resident, frame, points, self.stop_filter)
 
     def _stop_at_next_line(
         self, resident: Resident, frame: FrameType, reason: str, points: Sequence[Point] = ()
@@ -447,7 +361,7 @@ class Engine:
     ) -> None:
         points = [
             point
-            for point in list(self._points.values())
+            for point in self.table.points()
             if point.on_error == kind and only in (None, point.mesh)
         ]
         frame = stack[frames.focus(stack)][0]
@@ -557,7 +471,7 @@ class Engine:
         from viceroy.debug.rank_pdb import RankPdb
 
         def break_lines(file: str) -> list[int]:
-            points = (each for each in list(self._points.values()) if each.mesh == resident.mesh)
+            points = (each for each in self.table.points() if each.mesh == resident.mesh)
             return [
                 each.line for each in points if each.file and locations.same_file(each.file, file)
             ]

@@ -24,7 +24,9 @@ def same_file(wanted: str, filename: str) -> bool:
     if wanted == filename:
         return True
     if os.path.isabs(wanted):
-        return _real_path(wanted) == _real_path(filename)
+        # Every code object is asked, so the file system is the last resort.
+        is_alike = filename.endswith(wanted[wanted.rindex(os.sep) + 1 :])
+        return is_alike and _real_path(wanted) == _real_path(filename)
     return filename.endswith(os.sep + wanted)
 
 

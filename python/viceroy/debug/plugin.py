@@ -1,6 +1,7 @@
 """Joins the debugger to the runtime."""
 
 import json
+import os
 import sys
 import threading
 from typing import Any
@@ -129,7 +130,7 @@ def waiting(call: hooks.CallInfo, seconds: float) -> None:
     _announced = max((stop["serial"] for stop in own.stops()), default=_announced)
     for (mesh, place), ranks in fresh.items():
         command = f"attach {mesh} {ranks[0]}"
-        advice = f"`viceroy {command}` in a terminal"
+        advice = f"`viceroy {command} --controller {os.getpid()}` in a terminal"
         if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
             advice = f"`%{command}` after interrupting this cell (the call goes on), or {advice}"
         print(

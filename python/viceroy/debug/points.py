@@ -18,6 +18,7 @@ _HIT_TESTS: dict[str, Callable[[int, int], bool]] = {
     "<=": operator.le,
     "%": lambda hits, every: hits % every == 0,
 }
+_HITS = re.compile(r"(\D*)(\d+)")
 _LOG_LIMIT = 2000
 
 
@@ -61,7 +62,7 @@ class Point:
         self.has_failed = False
         self._condition = _compile(spec["condition"], "condition", spec["condition"].strip())
         self._log = _compile_log(spec["log"])
-        hits = re.fullmatch(r"(\D*)(\d+)", spec["hits"].replace(" ", ""))
+        hits = spec["hits"] and _HITS.fullmatch(spec["hits"].replace(" ", ""))
         self._hit_test = (_HIT_TESTS[hits[1]], int(hits[2])) if hits else None
 
     @property

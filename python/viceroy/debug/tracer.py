@@ -139,8 +139,9 @@ class Tracer:
             if is_more and any(point.file for point in points):
                 tops = sys._current_frames().values()
                 known += [frame.f_code for top in tops for frame in frames.outward(top)]
-            for code in filter(None, known):
-                self._bind(code)
+            for code in known:
+                if code and origin(code) != Origin.VICEROY:
+                    self._bind(code)
 
     def begin(self, ident: int, step: Step) -> None:
         """Replaces the thread's step."""

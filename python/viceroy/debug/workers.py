@@ -78,7 +78,7 @@ def install(directory: str) -> None:
             if resident := residents.owner(parent.residents, sys._getframe(1)):
                 if _listening.acquire(blocking=False):
                     _listen(directory)
-                commands = parent.breakpoint_commands(resident.mesh)
+                commands = parent.table.commands(resident.mesh)
                 ticket = _Ticket(directory, resident.mesh, resident.rank, process.name, commands)
                 process._viceroy_ticket = ticket  # A spawned child unpickles it.
                 util.register_after_fork(ticket, _Ticket.redeem)
@@ -122,7 +122,7 @@ def _relay(line: _Line) -> None:
         return
     mesh, rank = hello
     _workers.append(worker := _Worker(line, mesh))
-    for command in parent.breakpoint_commands(mesh):  # Some may be newer than its ticket.
+    for command in parent.table.commands(mesh):  # Some may be newer than its ticket.
         line.send(command)
     for event in messages:
         if event["event"] == "stopped":
@@ -173,5 +173,5 @@ class _Ticket:
             for event in own.handle(self.mesh, command):
                 if command["op"] not in _FOR_ALL:
                     line.send(event)
-        own.residents = {}
+        own.residents.clear()
         own.handle(self.mesh, {"op": "release"})
