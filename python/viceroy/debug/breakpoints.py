@@ -119,7 +119,7 @@ class Breakpoint(Report):
         return render("debug_breakpoints.html", points=[self._parts()])
 
 
-class Breakpoints(Report, list[Breakpoint]):  # type: ignore[misc]
+class Breakpoints(Report, list[Breakpoint]):
     def __str__(self) -> str:
         return "\n".join(point._text() for point in self) or "There are no breakpoints."
 

@@ -1,6 +1,7 @@
 """The debugger's part in each process: it takes the session's commands, and stops threads.
 `debugger/session/session.cpp` is the other end."""
 
+import contextlib
 import dataclasses
 import functools
 import linecache
@@ -49,18 +50,21 @@ class Engine:
     """Commands come from one thread, and never block it. The rest is called on the threads of the
     program, which it may stop."""
 
-    def __init__(self, emit: Callable[[int, int, Json], None]) -> None:
+    def __init__(self, emit: Callable[[int, Json], None]) -> None:
+        """`emit` takes an event of this process's actor of a mesh to the session."""
         global _current
         _current = self
         #: Asked with the frame and the reason before a stop or a log message. False runs on.
         self.stop_filter: Callable[[FrameType, str], bool] | None = None
         #: More commands for pdb. Each returns its output, and whether the thread is to run on.
         self.pdb_commands: dict[str, Callable[[str], tuple[str, bool]]] = {}
+        #: Entered on a thread for as long as it is stopped, the last one innermost.
+        self.around_stops: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
         self.residents: dict[int, Resident] = {}
         self.emit = emit
         self._lock = threading.RLock()
         self._tracer = Tracer(self)
-        self.table = Table(self._tracer, self.residents, self._tell)
+        self.table = Table(self._tracer, self.residents, self.emit)
         self._hold_serial = 0
         self._held: dict[tuple[int, int], _Held] = {}
         self._inside: set[int] = set()
@@ -156,7 +160,7 @@ class Engine:
                 self._tracer.end(held.ident)
                 self._tracer.rest()
         if command["how"] != "continue" and step is None:
-            self._tell(mesh, {"event": "step_ended", "thread": thread})
+            self.emit(mesh, {"event": "step_ended", "thread": thread})
         if held:
             held.halt.release()
 
@@ -165,7 +169,7 @@ class Engine:
         if (mesh, thread) not in self._held:
             self._early_pauses.discard(mesh)
             self._tracer.call_off(mesh, thread)
-            self._tell(mesh, {"event": "step_ended", "thread": thread})
+            self.emit(mesh, {"event": "step_ended", "thread": thread})
 
     def _on_pause(self, mesh: int, _command: Json) -> Json | None:
         resident = self.residents.get(mesh)
@@ -193,16 +197,12 @@ class Engine:
         halt.serve_elsewhere()
         return None
 
-    def _tell(self, mesh: int, event: Json) -> None:
-        if resident := self.residents.get(mesh):
-            self.emit(mesh, resident.rank, event)
-
     def _end_step(self, ident: int | None) -> None:
         with self._lock:
             step = self._tracer.end(ident or 0)
             self._tracer.rest()
             if step and step.announced:
-                self._tell(step.mesh, {"event": "step_ended", "thread": step.thread})
+                self.emit(step.mesh, {"event": "step_ended", "thread": step.thread})
 
     # Pausing.
 
@@ -389,13 +389,18 @@ class Engine:
         the outer frames that have not finished, if some have."""
         ident = get_ident()
         thread, name = resident.current_thread()
-        if not stack or filtered and self.stop_filter and not self.stop_filter(stack[0][0], reason):
-            if (pending := self._tracer.step_of(ident)) and pending.reason.startswith("breakpoint"):
-                self._end_step(ident)
-            return
+        is_wanted = stack and not (
+            filtered and self.stop_filter and not self.stop_filter(stack[0][0], reason)
+        )
         with self._lock:
-            if step and self._tracer.step_of(ident) is not step:
-                return  # It was called off just now.
+            # A command may have come since the thread got here. Once the session has its answer,
+            # a removed breakpoint or a step that was called off must stop nothing.
+            pending = self._tracer.step_of(ident)
+            is_removed = points and not set(points).intersection(self.table.points())
+            if not is_wanted or is_removed or step not in (None, pending):
+                if pending and pending.reason.startswith("breakpoint"):
+                    self._end_step(ident)
+                return
             self._tracer.end(ident)
             for point in points:
                 point.enabled = not point.temporary
@@ -407,12 +412,15 @@ class Engine:
                 resident.shown = error
             self._inside.add(ident)
         try:
-            halt.serve()
+            with contextlib.ExitStack() as around:
+                for enter in self.around_stops:
+                    around.enter_context(enter())
+                halt.serve()
         finally:
             self._inside.discard(ident)
             if (held := self._held.get((resident.mesh, thread))) and held.halt is halt:
                 del self._held[resident.mesh, thread]  # Ctrl-C, in the controller.
-                self._tell(resident.mesh, {"event": "thread_gone", "thread": thread})
+                self.emit(resident.mesh, {"event": "thread_gone", "thread": thread})
 
     def _hold(
         self,
@@ -433,7 +441,7 @@ class Engine:
 
         def reply(request: int, answer: Json) -> None:
             event = {"event": "answer", "thread": thread, "request": request, "answer": answer}
-            self.emit(resident.mesh, resident.rank, event)
+            self.emit(resident.mesh, event)
 
         def announce(update: bool) -> None:
             event = {
@@ -446,7 +454,7 @@ class Engine:
                 "update": update,
                 **inspection.place(*stack[focus]),
             }
-            self.emit(resident.mesh, resident.rank, event)
+            self.emit(resident.mesh, event)
 
         # One who asked to stop in a library wants to see it. Otherwise the user's own line matters.
         focus = frames.focus(stack) if error or reason == "pause" else 0

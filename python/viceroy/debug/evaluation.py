@@ -45,7 +45,8 @@ class Output(io.StringIO):
 class _Routed:
     """Stands in for sys.stdout or sys.stderr."""
 
-    stream: Any = None
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
 
     def __getattr__(self, name: str) -> Any:
         output = _outputs.get(threading.get_ident())
@@ -53,7 +54,8 @@ class _Routed:
 
 
 # These last for ever, since `print` on another thread holds no reference to its stream.
-_routed = {"stdout": _Routed(), "stderr": _Routed()}
+_routed: dict[int, _Routed] = {}
+_STREAMS = ("stdout", "stderr")
 
 
 def _interruptible_sleep(seconds: float) -> None:
@@ -71,10 +73,9 @@ def surroundings(output: Output) -> Iterator[None]:
     with _lock:
         outer = _outputs.get(ident)
         _outputs[ident] = output
-        for name, routed in _routed.items():
-            if getattr(sys, name) is not routed:
-                routed.stream = getattr(sys, name)
-                setattr(sys, name, routed)
+        for name in _STREAMS:
+            if not isinstance(stream := getattr(sys, name), _Routed):
+                setattr(sys, name, _routed.setdefault(id(stream), _Routed(stream)))
         if time.sleep is _sleep:
             time.sleep = _interruptible_sleep  # type: ignore[assignment]
     try:
@@ -90,8 +91,8 @@ def surroundings(output: Output) -> Iterator[None]:
 
 
 def _restore() -> None:
-    for name, routed in _routed.items():
-        if getattr(sys, name) is routed:
+    for name in _STREAMS:
+        if isinstance(routed := getattr(sys, name), _Routed):
             setattr(sys, name, routed.stream)
     if time.sleep is _interruptible_sleep:
         time.sleep = _sleep

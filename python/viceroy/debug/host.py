@@ -69,7 +69,7 @@ class Host:
         self._numbers = itertools.count()
         self._engine = engine.Engine(self._emit)
         self.session.add_mesh(CONTROLLER, "controller", "", [], [], -1, [], [0])
-        self._engine.adopt(Resident(CONTROLLER, 0, threading.main_thread().ident), [])
+        self._engine.adopt(Resident(CONTROLLER, threading.main_thread().ident), [])
         entry_points.install(self._takes_breakpoint_call)
         compiled.install(self._engine)
         atexit.register(self.session.close)
@@ -79,8 +79,8 @@ class Host:
         owner = residents.owner(self._engine.residents, frame)
         return owner is not None and (owner.mesh != CONTROLLER or self.session.has_editor())
 
-    def _emit(self, mesh: int, rank: int, event: Json) -> None:
-        self.session.receive(mesh, rank, json.dumps(event))
+    def _emit(self, mesh: int, event: Json) -> None:
+        self.session.receive(mesh, 0, json.dumps(event))
 
     def _notice(self, mesh: int, rank: int, text: str) -> None:
         if not text.endswith(_LET_GO):
@@ -91,7 +91,7 @@ class Host:
     def send(self, mesh: int, ranks: list[int], command: str) -> None:
         if mesh == CONTROLLER:
             for event in self._engine.handle(mesh, json.loads(command)):
-                self._emit(mesh, 0, event)
+                self._emit(mesh, event)
             return
         target = self._meshes[mesh]
         services.tell(target.select(ranks), plugin.obey, mesh, command)
@@ -146,7 +146,7 @@ class Host:
             meshes = self._meshes_on.get(stopping.id, [])
         else:
             meshes = [stopping]
-        procs = stopping and {stopping.proc_rank(rank) for rank in stopping.ranks}
+        procs = set(map(stopping.proc_rank, stopping.ranks)) if stopping else None
         for mesh in meshes:
             for rank in mesh.ranks:
                 if procs is None or mesh.proc_rank(rank) in procs:

@@ -29,7 +29,7 @@ def start_proc() -> None:
     compiled.install(own)
 
 
-def _emit(mesh: int, _rank: int, event: engine.Json) -> None:
+def _emit(mesh: int, event: engine.Json) -> None:
     """It goes by the proc's rank, which is known even before the actor has started."""
     services.tell_controller(_receive, mesh, connection.current().address[2], json.dumps(event))
 
@@ -45,7 +45,7 @@ def obey(mesh: int, text: str) -> None:
     command = json.loads(text)
     if not workers.forward(mesh, command):
         for event in engine.current().handle(mesh, command):
-            _emit(mesh, 0, event)
+            _emit(mesh, event)
 
 
 def settings(mesh: Target) -> str:
@@ -62,7 +62,7 @@ def observe(instance: Instance, settings: str | None) -> hooks.ActorObserver:
         for each in json.loads(settings or "[]")
         if any(begin <= rank < end for begin, end in each["ranks"])
     ]
-    resident = Resident(instance.mesh.id, rank, threading.get_ident(), instance)
+    resident = Resident(instance.mesh.id, threading.get_ident(), instance)
     engine.current().adopt(resident, commands)
     return _Observer(resident)
 

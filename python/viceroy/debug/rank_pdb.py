@@ -49,6 +49,9 @@ class _Console(code.InteractiveConsole):
 class RankPdb(pdb.Pdb):
     """Lasts from stop to stop, with its aliases, displays and last command."""
 
+    curframe_locals: dict[str, Any]
+    tb_lineno: dict[FrameType, int]
+
     def __init__(
         self,
         commands: Mapping[str, Command],
@@ -110,7 +113,7 @@ class RankPdb(pdb.Pdb):
         self.print_stack_entry(self.stack[self.curindex])
         self._show_display()  # type: ignore[attr-defined]
 
-    def get_stack(self, *_: object) -> tuple[list[frames.Entry], int]:  # type: ignore[override]
+    def get_stack(self, *_: object) -> tuple[list[frames.Entry], int]:
         assert self._halt is not None
         return self._halt.stack[::-1], len(self._halt.stack) - 1 - self._halt.focus
 
@@ -216,11 +219,11 @@ class RankPdb(pdb.Pdb):
     do_interact.__doc__ = pdb.Pdb.do_interact.__doc__
     do_debug.__doc__ = pdb.Pdb.do_debug.__doc__
     do_help.__doc__ = pdb.Pdb.do_help.__doc__
-    do_q = do_exit = do_quit  # type: ignore[assignment]
-    do_EOF = do_detach  # type: ignore[assignment]
-    do_restart = do_run  # type: ignore[assignment]
-    do_j = do_jump  # type: ignore[assignment]
-    do_h = do_help  # type: ignore[assignment]
+    do_q = do_exit = do_quit
+    do_EOF = do_detach
+    do_restart = do_run
+    do_j = do_jump
+    do_h = do_help
     do_b = do_break = _for_prompt("break")  # type: ignore[assignment]
     do_cl = do_clear = _for_prompt("clear")  # type: ignore[assignment]
     do_tbreak = _for_prompt("tbreak")  # type: ignore[assignment]

@@ -21,7 +21,6 @@ class Resident:
     """An actor, the controller's own code, or a worker process of an actor."""
 
     mesh: int
-    rank: int
     #: Its own thread, or None once it has ended.
     ident: int | None
     instance: Instance | None = None

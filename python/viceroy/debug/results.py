@@ -108,7 +108,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value if isinstance(value, int | float | str | None) else values.summarize(value, 1000)
 
 
-class ByRank(Report, dict[Any, Any]):  # type: ignore[misc]
+class ByRank(Report, dict[Any, Any]):
     """A dict from rank to value, which shows equal values once.
 
     Where one rank is stopped in several meshes or threads, the keys are texts such as

@@ -162,7 +162,9 @@ class Stopped(Report):
         self, question: Json, timeout: float | None, read: Callable[[Json], tuple[Any, str]]
     ) -> ByRank:
         def gather(rows: list[tuple[Stop, Any, str]]) -> ByRank:
-            return ByRank(*([row[column] for row in rows] for column in range(3)))
+            return ByRank(
+                [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+            )
 
         pairs = list(zip(self.stops, self._answers(question, timeout), strict=True))
         found = gather([(stop, *read(answer)) for stop, answer in pairs if "error" not in answer])

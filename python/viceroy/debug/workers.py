@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,7 @@ from viceroy._runtime import hooks
 from viceroy.debug import engine, entry_points, residents
 from viceroy.debug.engine import Engine, Json
 
+_SOCKET = "debug.socket"
 _FOR_ALL = ("set_breakpoint", "remove_breakpoint", "release")
 
 
@@ -59,7 +61,7 @@ def _address(directory: str, use: Callable[[str], None]) -> None:
     """A socket's path is limited to 107 bytes, so it goes through a descriptor."""
     folder = os.open(directory, os.O_PATH)
     try:
-        use(f"/proc/self/fd/{folder}/debug.socket")
+        use(f"/proc/self/fd/{folder}/{_SOCKET}")
     finally:
         os.close(folder)
 
@@ -77,11 +79,11 @@ def install(directory: str) -> None:
             parent = engine.current()
             if resident := residents.owner(parent.residents, sys._getframe(1)):
                 if _listening.acquire(blocking=False):
-                    _listen(directory)
+                    hooks.guarded(_listen, directory)
                 commands = parent.table.commands(resident.mesh)
-                ticket = _Ticket(directory, resident.mesh, resident.rank, process.name, commands)
+                ticket = _Ticket(directory, resident.mesh, process.name, commands)
                 process._viceroy_ticket = ticket  # A spawned child unpickles it.
-                util.register_after_fork(ticket, _Ticket.redeem)
+                util.register_after_fork(ticket, _Ticket.redeem_if_own)
             try:
                 start(process)
             finally:
@@ -109,6 +111,7 @@ def _listen(directory: str) -> None:
             _start(_relay, _Line(listener.accept()[0]))
 
     listener = socket.socket(socket.AF_UNIX)
+    Path(directory, _SOCKET).unlink(missing_ok=True)  # From before a respawn.
     _address(directory, listener.bind)
     listener.listen(128)
     _start(accept)
@@ -117,20 +120,19 @@ def _listen(directory: str) -> None:
 def _relay(line: _Line) -> None:
     parent = engine.current()
     messages = iter(line)
-    hello = next(messages, None)
-    if hello is None:
+    mesh = next(messages, None)
+    if mesh is None:
         return
-    mesh, rank = hello
     _workers.append(worker := _Worker(line, mesh))
     for command in parent.table.commands(mesh):  # Some may be newer than its ticket.
         line.send(command)
     for event in messages:
         if event["event"] == "stopped":
             worker.threads.add(event["thread"])
-        parent.emit(mesh, rank, event)
+        parent.emit(mesh, event)
     _workers.remove(worker)
     for thread in worker.threads:
-        parent.emit(mesh, rank, {"event": "thread_gone", "thread": thread})
+        parent.emit(mesh, {"event": "thread_gone", "thread": thread})
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,20 +141,21 @@ class _Ticket:
 
     directory: str
     mesh: int
-    rank: int
     name: str
     commands: list[Json]
-    redeemed: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         entry_points.install()
         self.redeem()
 
+    def redeem_if_own(self) -> None:
+        """A fork also copies the tickets of processes that other threads are starting."""
+        process = sys.modules["multiprocessing"].current_process()
+        if vars(process).get("_viceroy_ticket") is self:
+            self.redeem()
+
     def redeem(self) -> None:
-        if self.redeemed:
-            return
-        self.redeemed = True
         _listening.acquire(blocking=False)  # Its own children use the same socket.
         connected = socket.socket(socket.AF_UNIX)
         try:
@@ -161,9 +164,9 @@ class _Ticket:
             connected.close()
             return
         line = _Line(connected)
-        line.send([self.mesh, self.rank])
-        own = Engine(lambda _mesh, _rank, event: line.send(event))
-        resident = residents.Resident(self.mesh, self.rank, threading.get_ident())
+        line.send(self.mesh)
+        own = Engine(lambda _mesh, event: line.send(event))
+        resident = residents.Resident(self.mesh, threading.get_ident())
         resident.thread, resident.thread_name = os.getpid(), self.name
         own.adopt(resident, self.commands)
         _start(self._obey, own, line)

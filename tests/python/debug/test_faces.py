@@ -160,3 +160,17 @@ def test_a_spawned_worker_stops_and_a_script_can_end_while_a_rank_is_stopped(run
     assert done.returncode == 0, done.stderr
     assert "rank 0 (SpawnProcess-1): 42" in done.stdout
     assert "in start (breakpoint(): start returned None)" in done.stdout
+
+
+def test_breakpoint_in_the_controller_is_the_usual_pdb_without_an_editor(run_script):
+    done = run_script(
+        """
+        from viceroy.actor import this_host
+        this_host().spawn_procs({"gpus": 1}).initialized.get()
+        x = 41
+        breakpoint()
+        print("went on")
+        """,
+        input="p x + 1\nc\n",
+    )
+    assert "(Pdb) 42" in done.stdout and "went on" in done.stdout

@@ -1,0 +1,65 @@
+import random
+
+from viceroy import debug
+from viceroy.actor import Actor, endpoint
+
+
+def terms(count):
+    for number in range(count):
+        yield number * number  # term
+
+
+def checksum():
+    total = 0
+    for term in terms(20):
+        try:
+            total += 100 // (term % 3)  # divides
+        except ZeroDivisionError:
+            total += len([part for part in range(term) if part])
+    return total
+
+
+class Churner(Actor):
+    going = True
+
+    @endpoint
+    def churn(self):
+        results = {checksum()}
+        while self.going:
+            results.add(checksum())
+        return results
+
+
+def test_any_order_of_commands_leaves_the_program_and_the_session_right(spawn, at):
+    """Two actors of each proc run the same code while it is instrumented over and over."""
+    meshes = [spawn(Churner, name=name).slice(hosts=0) for name in ("left", "right")]
+    pending = [mesh.churn.call() for mesh in meshes]
+    choose = random.Random(1).choice
+    points = []
+    for _ in range(120):
+        mesh = choose(meshes)
+        action = choose(["break", "remove", "pause", "resume", "step", "step", "next", "eval"])
+        if action == "break":
+            place = choose([at("term"), at("divides"), "checksum", "terms"])
+            points.append(debug.break_at(mesh, place, hits=choose([None, "%7"])))
+            debug.resume(mesh)
+            debug.wait(count=2, timeout=60, target=mesh)
+        elif action == "remove" and points:
+            points.pop(0).remove()
+        elif action == "pause":
+            assert debug.pause(mesh).ranks == [0, 1]
+        elif action == "resume":
+            debug.resume(mesh)
+        elif held := debug.paused(mesh):
+            before = held.ranks
+            assert (
+                sorted(held.eval("0")) if action == "eval" else getattr(held, action)().ranks
+            ) == before
+
+    for point in points:
+        point.remove()
+    stopped = debug.pause(meshes)
+    assert len(stopped) == 4
+    stopped.exec("from viceroy.actor import context; context().actor_instance.actor.going = False")
+    stopped.resume()
+    assert [list(each.get(60).values()) for each in pending] == [[{checksum()}] * 2] * 2
