@@ -177,6 +177,8 @@ void bind_queues(py::module_& module) {
       .def("take",
            [](Self& self, std::optional<double> seconds, std::size_t most) {
              wait(self.runtime, *self.queue, seconds, true);
+             // An interrupt raised just after the replies were taken would lose them.
+             if (PyErr_CheckSignals() != 0) throw py::error_already_set();
              return take_replies(self, most);
            })
       .def("show_wait", [](Self& self, const Handle<Mailbox>* actor) {
