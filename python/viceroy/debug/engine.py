@@ -266,16 +266,14 @@ class Engine:
         if resident is None:
             return
         stack = frames.stack(frame)
-        detail = f"{frame.f_code.co_name} returned {values.summarize(value)}"
         callers = [index for index, (each, _) in enumerate(stack) if index and each in step.frames]
-        sequel = len(stack) == 1 and stepping.next_statement(step.mesh, step.thread, frame)
-        if sequel:
+        if len(stack) == 1 and (sequel := stepping.next_statement(step.mesh, step.thread, frame)):
             sequel.reason, sequel.announced = step.reason, step.announced
             self._tracer.begin(get_ident(), sequel)
-        elif step.returns:
-            self._stop(resident, stack, step.reason, detail, step=step, returned=(value,))
-        elif callers:
-            self._stop(resident, stack[callers[0] :], step.reason, detail, step=step)
+        elif step.returns or callers:
+            detail = f"{frame.f_code.co_name} returned {values.summarize(value)}"
+            stack, returned = (stack, (value,)) if step.returns else (stack[callers[0] :], None)
+            self._stop(resident, stack, step.reason, detail, step=step, returned=returned)
         else:
             self._end_step(get_ident())
 

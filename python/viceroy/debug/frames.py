@@ -29,6 +29,7 @@ _HOSTS = frozenset(
         "xeus_python_shell",
     ]
 )
+_SCOPES = (ast.Lambda, ast.comprehension, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Origin(enum.IntEnum):
@@ -52,10 +53,11 @@ def _origin(filename: str) -> Origin:
 
 
 def origin(code: CodeType) -> Origin:
-    if code.co_filename == "<string>" and (
-        code.co_qualname.startswith("__create_fn__") or code.co_varnames[:1] == ("_cls",)
-    ):
-        return Origin.PLUMBING  # What dataclasses and named tuples generate.
+    if code.co_filename == "<string>":
+        if code.co_qualname.startswith("__create_fn__") or code.co_varnames[:1] == ("_cls",):
+            return Origin.PLUMBING  # What dataclasses and named tuples generate.
+        if any(name.startswith("viceroy._runtime") for name in code.co_names):
+            return Origin.VICEROY  # The `python -c` that a proc began as.
     return _origin(code.co_filename)
 
 
@@ -144,17 +146,27 @@ def assign(frame: FrameType, values: dict[str, Any], deleted: tuple[str, ...] = 
     ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def evaluate(code: CodeType, frame: FrameType) -> Any:
+    """The value of a compiled expression."""
+    if any(isinstance(constant, CodeType) for constant in code.co_consts):
+        return eval(code, namespace(frame))
+    return eval(code, frame.f_globals, frame.f_locals)
+
+
 def run(frame: FrameType, text: str) -> Any:
     """Runs an expression or statements in `frame`. Returns the value of a final expression."""
     body = ast.parse(textwrap.dedent(text), "<debugger>").body
     declared = {name for node in body if isinstance(node, ast.Global) for name in node.names}
+    has_scopes = any(isinstance(node, _SCOPES) for each in body for node in ast.walk(each))
     last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
-    before = namespace(frame)
+    # It works on a copy, so that only what it assigns is written back.
+    before = namespace(frame) if has_scopes else dict(frame.f_locals)
     after = dict(before)
+    outer = after if has_scopes else frame.f_globals
     try:
-        exec(compile(ast.Module(body, []), "<debugger>", "exec"), after)
+        exec(compile(ast.Module(body, []), "<debugger>", "exec"), outer, after)
         if isinstance(last, ast.Expr):
-            return eval(compile(ast.Expression(last.value), "<debugger>", "eval"), after)
+            return eval(compile(ast.Expression(last.value), "<debugger>", "eval"), outer, after)
         return None
     finally:
         changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}

@@ -1,6 +1,5 @@
 """The controller's debug session, and its link to the engines."""
 
-import atexit
 import dataclasses
 import itertools
 import json
@@ -72,7 +71,7 @@ class Host:
         self._engine.adopt(Resident(CONTROLLER, threading.main_thread().ident), [])
         entry_points.install(self._takes_breakpoint_call)
         compiled.install(self._engine)
-        atexit.register(self.session.close)
+        plugin.at_exit.append(self.session.close)
 
     def _takes_breakpoint_call(self, frame: Any) -> bool:
         """The controller's own code keeps the usual pdb, unless an editor is there to stop in."""

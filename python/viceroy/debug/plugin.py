@@ -1,9 +1,11 @@
 """Joins the debugger to the runtime."""
 
+import atexit
 import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from viceroy._native.shape import describe_ranks
@@ -12,6 +14,11 @@ from viceroy._runtime.instance import Instance
 from viceroy._runtime.targets import Target
 from viceroy.debug import compiled, engine, entry_points, workers
 from viceroy.debug.residents import Resident
+
+#: Run after the runtime has stopped its meshes, which the session may have to let go of. It
+#: registers that after it has imported its plugins, and the last to register is the first to run.
+at_exit: list[Callable[[], None]] = []
+atexit.register(lambda: [close() for close in at_exit])
 
 _announced = 0
 

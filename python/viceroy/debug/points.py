@@ -35,12 +35,6 @@ def _compile_log(text: str) -> CodeType | None:
     return _compile(text, "log message", f"rf{quotes}{text.replace(chr(92), '{chr(92)}')}{quotes}")
 
 
-def _evaluate(code: CodeType, frame: FrameType) -> Any:
-    if any(isinstance(constant, CodeType) for constant in code.co_consts):
-        return eval(code, frames.namespace(frame))
-    return eval(code, frame.f_globals, frame.f_locals)
-
-
 class Point:
     """Raises Refused if the condition or log message does not compile."""
 
@@ -93,12 +87,12 @@ class Point:
 
     def is_due(self, frame: FrameType) -> bool:
         """Counts a hit if the condition holds. Raises whatever the condition raises."""
-        if not self.enabled or self._condition and not _evaluate(self._condition, frame):
+        if not self.enabled or self._condition and not frames.evaluate(self._condition, frame):
             return False
         self.hits += 1
         return self._hit_test is None or self._hit_test[0](self.hits, self._hit_test[1])
 
     def message(self, frame: FrameType) -> str:
         assert self._log is not None
-        text: str = _evaluate(self._log, frame)
+        text: str = frames.evaluate(self._log, frame)
         return text if len(text) <= _LOG_LIMIT else text[:_LOG_LIMIT] + "..."

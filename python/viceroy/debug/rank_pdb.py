@@ -145,7 +145,7 @@ class RankPdb(pdb.Pdb):
 
     def _getval(self, arg: str) -> Any:
         try:
-            return eval(arg, frames.namespace(self._frame))
+            return frames.evaluate(compile(arg.strip(), "<debugger>", "eval"), self._frame)
         except BaseException as error:
             self.error(values.describe_error(error))
             raise

@@ -120,6 +120,7 @@ def test_the_command_line_debugs_a_running_torchrun_script(tmp_path):
             run("break", mesh, "1", "train.py:9", "--if", "step > 0")
             # The client goes away, and the rank stays for the next one.
             assert "(1, 0)" in run("attach", mesh, "1", "--wait", typed="p rank, done\n")
+            assert run("attach", mesh, "1", typed="where\n").count("<module>()") == 2
             assert "paused" in run("ps").splitlines()[2]
             refused = viceroy("attach", "nobody", "0", controller=job.pid)
             assert (refused.returncode, "no mesh named" in refused.stderr) == (2, True)
@@ -149,6 +150,7 @@ def test_a_spawned_worker_stops_and_a_script_can_end_while_a_rank_is_stopped(run
                 child.start()
                 child.join()
                 breakpoint()
+                print("ran to its end")
 
         if __name__ == "__main__":
             this_host().spawn_procs({"gpus": 1}).spawn("parent", Parent).start.call()
@@ -159,7 +161,7 @@ def test_a_spawned_worker_stops_and_a_script_can_end_while_a_rank_is_stopped(run
     """)
     assert done.returncode == 0, done.stderr
     assert "rank 0 (SpawnProcess-1): 42" in done.stdout
-    assert "in start (breakpoint(): start returned None)" in done.stdout
+    assert "in start (breakpoint())" in done.stdout and "ran to its end" in done.stdout
 
 
 def test_breakpoint_in_the_controller_is_the_usual_pdb_without_an_editor(run_script):

@@ -92,6 +92,16 @@ def test_a_rank_still_answers_when_an_expression_is_stuck_in_native_code(stopped
     pending.get(60)
 
 
+def test_evaluated_text_has_the_frames_scopes(stopped):
+    one = stopped.select(1)
+    assert one.eval("'rank' in locals(), 'Hostile' in locals()") == {1: (True, False)}
+    assert one.eval("k = 2; sum(rank * k for _ in 'ab')") == {1: 4}
+    one.exec("global g; g = rank")
+    one.exec("global h; h = (lambda: rank)()")
+    one.exec("del k")
+    assert one.eval("globals()['g'], globals()['h'], 'k' in dir()") == {1: (1, 1, False)}
+
+
 def test_what_an_expression_prints_is_folded(stopped, capsys):
     stopped.exec("print('even' if rank % 2 == 0 else 'odd')")
     assert capsys.readouterr().out == "[ranks 0,2] even\n[ranks 1,3] odd\n"
