@@ -73,12 +73,9 @@ class Sources:
             return _shortened(label), text.split("\n")
         if native:
             return os.path.basename(file), []
-        try:
-            unchanged = os.stat(file).st_mtime <= self._started
-        except OSError:
-            unchanged = False
-        linecache.checkcache(file)
-        return _shortened(file), linecache.getlines(file) if unchanged else []
+        linecache.checkcache(file)  # Keeps what has no file, such as the cells of another kernel.
+        changed = os.path.exists(file) and os.path.getmtime(file) > self._started
+        return _shortened(file), [] if changed else linecache.getlines(file)
 
 
 def _shortened(file: str) -> str:

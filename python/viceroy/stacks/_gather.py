@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import math
+import threading
+import time
 from typing import Any
 
 from viceroy._native import stacks as native
@@ -12,6 +14,8 @@ from viceroy.stacks import _self_report, plugin
 
 #: How long a proc has to report on itself, beyond any sampling, before it counts as silent.
 SELF_REPORT_TIMEOUT = 3.0
+#: Sampling is asked for in spells, so that agents do not go on long after an interrupt.
+LONGEST_SPELL = 2.0
 
 _GONE = "the proc mesh has been stopped"
 _FORBIDDEN = "the system forbids reading its memory"
@@ -29,34 +33,52 @@ Json = dict[str, Any]
 
 @dataclasses.dataclass
 class Gathered:
-    merged: Json
-    started: float
+    """The answers about one mesh."""
+
+    parts: list[Json] = dataclasses.field(default_factory=list)
+    """What agents have merged."""
+    procs: list[Json] = dataclasses.field(default_factory=list)
+    """The procs that no agent read."""
+    started: float = math.inf
     """When the oldest proc started."""
 
+    def merge(self, request: Json) -> Json:
+        whole = {"options": request, "merged": self.parts, "procs": self.procs}
+        merged: Json = json.loads(
+            native.combine(json.dumps(whole | {"compare": "rate" in request}))
+        )
+        return merged
 
-def gather(mesh: Target, request: Json, timeout: float) -> Gathered:
+
+def gather(mesh: Target, request: Json, timeout: float, abandoned: threading.Event) -> Gathered:
     """Samples if the request has "seconds", and otherwise looks once."""
-    sampling = "seconds" in request
     # Agents give up on a proc early enough to answer for the rest.
     request = request | {"mesh": mesh.id if mesh.kind == "actors" else 0, "timeout": timeout * 0.7}
-    service, wait = ("profile", timeout + request["seconds"]) if sampling else ("stacks", timeout)
+    found = Gathered()
+    if not (left := request.get("seconds")):
+        _ask_agents(found, mesh, "stacks", request, timeout)
+        return found
+    end = time.monotonic() + left
+    while left > 0 and not abandoned.is_set():
+        spell = min(left, LONGEST_SPELL)
+        _ask_agents(found, mesh, "profile", request | {"seconds": spell}, spell + timeout)
+        left = min(left - spell, end - time.monotonic())
+    return found
 
-    parts: list[Json] = []
-    procs: list[Json] = []
+
+def _ask_agents(found: Gathered, mesh: Target, service: str, request: Json, timeout: float) -> None:
     forbidden: dict[int, Json] = {}
-    started = math.inf
-    for answer in services.ask_agents(mesh, service, request, timeout=wait):
+    for answer in services.ask_agents(mesh, service, request, timeout):
         if answer.error:
-            procs.append(_unread(list(answer.ranks), f"{answer.host}: {answer.error}"))
+            found.procs.append(_unread(answer.ranks, f"{answer.host}: {answer.error}"))
             continue
-        parts.append(answer.value["merged"])
-        procs.append(_unread(sorted({*answer.ranks} - {*answer.value["ranks"]}), _GONE, "dead"))
+        found.parts.append(answer.value["merged"])
+        gone = sorted({*answer.ranks} - {*answer.value["ranks"]})
+        found.procs.append(_unread(gone, _GONE, "dead"))
+        found.started = min(found.started, answer.value["started"])
         forbidden |= {proc["rank"]: proc for proc in answer.value["forbidden"]}
-        started = min(started, answer.value["started"])
     if forbidden:
-        procs += _ask_procs(mesh, forbidden, request)
-    whole = {"options": request, "merged": parts, "procs": procs, "compare": sampling}
-    return Gathered(json.loads(native.combine(json.dumps(whole))), started)
+        found.procs += _ask_procs(mesh, forbidden, request)
 
 
 def _unread(ranks: list[int], why: str, state: str = "no answer") -> Json:

@@ -60,7 +60,7 @@ class Section:
         self.branches = _branches(shown, 0)
         shown, self.others_left_out = _bounded(others)
         self.others = [_leaf(group, 0, f"{_label(group)} on ") for group in shown]
-        self.others_title = "Other threads, tasks and child processes"
+        self.others_title = f"Other threads, tasks and child processes ({len(others):,})"
 
     @staticmethod
     def variables(frame: Frame) -> list[tuple[str, str]]:
@@ -86,7 +86,7 @@ def variables(frame: Frame) -> list[tuple[str, str]]:
         for rank, value in sorted(values.items()):
             holders[value].append(rank)
         rarest = sorted(holders, key=lambda value: len(holders[value]))
-        parts = [f"{value} ({views.name_ranks(holders[value])})" for value in rarest]
+        parts = [f"{value} on {views.name_ranks(holders[value])}" for value in rarest]
         if len(parts) > MOST_VALUES + 1:
             parts[MOST_VALUES - 1 : -1] = [f"{len(parts) - MOST_VALUES:,} more values"]
         found.append((name, "; ".join(parts) if len(parts) > 1 else rarest[0]))
@@ -147,7 +147,8 @@ def _rows(frames: list[Frame]) -> list[Row]:
     while at < len(frames):
         length, times = _cycle(frames, at)
         if times > 1:
-            rows.append(f"{times - 1:,} more times: the next {views.count(length, 'frame')}")
+            what = "frame comes" if length == 1 else f"{length} frames come"
+            rows.append(f"the next {what} {times:,} times")
         at += length * times
         rows += frames[at - length : at]
     if len(rows) > MOST_ROWS:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +11,7 @@ from viceroy._runtime import sources
 from viceroy._runtime.targets import Target
 from viceroy.stacks import _request
 from viceroy.stacks._frames import Frame, Sources
-from viceroy.stacks._gather import Json, gather
+from viceroy.stacks._gather import Gathered, Json, gather
 from viceroy.stacks._meshes import NO_MESHES, busy_meshes, from_controller, named_meshes
 from viceroy.stacks._profile import Difference, Profile, Sampled
 from viceroy.stacks._report import Group, Stacks
@@ -66,8 +66,6 @@ def profile(
     result = Profile([], [], seconds, [])
     request = _request.options(native) | {"seconds": seconds, "rate": rate}
     for part in _read(target, request, timeout=10):
-        if part.spare:
-            continue
         for entry in part.merged["groups"]:
             group = part.group(entry)
             if group.state in ("dead", "no answer"):
@@ -140,24 +138,37 @@ class _Part:
         ]
 
 
-def _read(target: Any, request: Json, timeout: float) -> Iterator[_Part]:
-    busy, rest = busy_meshes(timeout) if target is None else ([], [])
-    meshes = named_meshes(busy + rest if target is None else target)
+def _read(target: Any, request: Json, timeout: float) -> list[_Part]:
+    if target is None:
+        busy, rest = busy_meshes(timeout)
+        meshes = named_meshes(busy if busy and "seconds" in request else busy + rest)
+    else:
+        busy, meshes = [], named_meshes(target)
+    abandoned = threading.Event()
 
-    def read(mesh: Target) -> Any:
+    def read(mesh: Target) -> Gathered:
         omit = [other.id for other in busy if other.id != mesh.id]  # They have their own part.
-        return gather(mesh, request | {"omit": omit}, timeout)
+        return gather(mesh, request | {"omit": omit}, timeout, abandoned)
 
     # Threads, so that meshes are sampled over the same seconds and silent hosts are awaited once.
     pool = ThreadPoolExecutor(max(1, len(meshes)), "viceroy-stacks")
     try:
-        results = (pool.map if len(meshes) > 1 else map)(read, meshes.values())
-        cells = _cells()
-        for (name, mesh), result in zip(meshes.items(), results, strict=True):
-            spare = bool(busy) and mesh.kind == "procs"
-            yield _Part(mesh, name, spare, result.merged, Sources(cells, result.started))
+        answers = list(pool.map(read, meshes.values()))
     finally:
+        abandoned.set()
         pool.shutdown(wait=False)
+
+    cells = _cells() if meshes else {}
+    return [
+        _Part(
+            mesh,
+            name,
+            bool(busy) and mesh.kind == "procs",
+            found.merge(request),
+            Sources(cells, found.started),
+        )
+        for (name, mesh), found in zip(meshes.items(), answers, strict=True)
+    ]
 
 
 def _known_cells() -> dict[str, tuple[str, str]]:

@@ -12,6 +12,7 @@ import time
 import pytest
 
 from viceroy import debug
+from viceroy._runtime import connection
 from viceroy.actor import Actor, current_rank, endpoint
 
 
@@ -204,7 +205,7 @@ def test_deep_recursion_is_whole_and_short_to_read(workers, settled):
     workers.run.broadcast(block, deep)
     report = settled(workers, 4, locals=True)
     assert names(report.groups[0]).count("recurse") == 10_000
-    assert "9,999 more times" in str(report) and len(str(report)) < 5_000
+    assert "comes 10,000 times" in str(report) and len(str(report)) < 5_000
     assert len(report._repr_html_()) < 30_000 and json.dumps(report.to_json())
 
 
@@ -264,3 +265,29 @@ def test_bad_arguments_are_named(workers):
             debug.profile(workers, seconds)
     with pytest.raises(ValueError, match="timeout"):
         debug.stacks(workers, timeout=float("inf"))
+
+
+def test_a_host_that_does_not_answer_is_a_group(workers):
+    workers.pid.call().get()
+    agent = connection.current().agent
+    agent.send_signal(signal.SIGSTOP)
+    try:
+        report = debug.stacks(workers, timeout=0.5)
+    finally:
+        agent.send_signal(signal.SIGCONT)
+    assert [(group.ranks, group.state) for group in report.groups] == [([0, 1, 2, 3], "no answer")]
+    assert report.notes[0].endswith(": no answer.")
+
+
+def test_a_stopped_mesh_is_dead(spawn_procs):
+    procs = spawn_procs(2)
+    procs.stop().get()
+    assert [(group.ranks, group.state) for group in debug.stacks(procs).groups] == [
+        ([0, 1], "dead")
+    ]
+    assert str(debug.profile(procs, 0.1)).startswith("procs ranks 0,1: dead.")
+
+
+def test_with_no_meshes_it_says_so(run_script):
+    program = "from viceroy import debug; print(debug.stacks(), debug.profile(), sep='|')"
+    assert run_script(program).stdout == "There are no meshes.|There are no meshes.\n"

@@ -1,0 +1,1 @@
+viceroy_component(${CMAKE_DL_LIBS})

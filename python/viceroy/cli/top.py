@@ -1,0 +1,32 @@
+import contextlib
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from viceroy.cli._reporting import AsJson, Controller, Words, joined, show
+
+
+def command(
+    target: Words = None,
+    interval: Annotated[float, typer.Option("--interval", "-i", metavar="SECONDS")] = 1,
+    once: Annotated[bool, typer.Option("--once", help="Print one reading, as to a pipe.")] = False,
+    controller: Controller = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show each rank's state, endpoint, queue, CPU, memory and GPU, until Ctrl-C."""
+    from rich.live import Live
+
+    from viceroy.stacks._meshes import typed_target
+    from viceroy.top import _monitor, _terminal
+
+    with joined(controller):
+        _monitor.check_interval(interval)
+        monitor = _monitor.Monitor(typed_target(target or [], {}))
+        if once or as_json or not sys.stdout.isatty():
+            return show(monitor.read(), as_json)
+        with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
+            while True:
+                live.update(_terminal.draw(monitor.read()), refresh=True)
+                time.sleep(interval)

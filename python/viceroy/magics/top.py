@@ -1,0 +1,49 @@
+"""`%top` and `%mesh`"""
+
+from typing import TYPE_CHECKING, Any
+
+from IPython.core import magic_arguments
+from IPython.core.error import UsageError
+
+if TYPE_CHECKING:
+    from viceroy.top._live import LiveView
+
+
+def register(shell: Any) -> None:
+    live: list[LiveView] = []
+
+    @magic_arguments.magic_arguments()
+    @magic_arguments.argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
+    @magic_arguments.argument("-i", "--interval", type=float, default=1, metavar="SECONDS")
+    @magic_arguments.argument("--once", action="store_true", help="do not update")
+    @magic_arguments.argument("--stop", action="store_true", help="stop updating")
+    def top(line: str) -> Any:
+        """Shows each rank's state, endpoint, queue, CPU, memory and GPU. The view keeps updating
+        while other cells run, until the next %top."""
+        from viceroy.stacks._meshes import typed_target
+        from viceroy.top import _live, _monitor
+
+        given = magic_arguments.parse_argstring(top, line)
+        try:
+            target = typed_target(given.target, shell.user_ns)
+            _monitor.check_interval(given.interval)
+        except (LookupError, ValueError) as error:
+            raise UsageError(error.args[0]) from None
+        if given.once or not (given.stop or hasattr(shell, "kernel")):
+            return _monitor.top(target)
+        while live:
+            live.pop().stop()
+        if not given.stop:
+            live.append(_live.LiveView(target, given.interval))
+        return None
+
+    def mesh(line: str) -> Any:
+        """Draws the meshes, each under the one that owns it, with the states of their ranks."""
+        from viceroy.top import meshes
+
+        if line.strip():
+            raise UsageError(f"%mesh takes no arguments; for one mesh, try %top {line.strip()}")
+        return meshes()
+
+    shell.register_magic_function(top)
+    shell.register_magic_function(mesh)
