@@ -88,7 +88,7 @@ def _become_proc(
 ) -> NoReturn:
     try:
         link, stdout, stderr = fds
-        os.setsid()
+        os.setpgid(0, 0)
         os.set_inheritable(link, False)
         for fd, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(fd, standard)
