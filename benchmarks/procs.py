@@ -41,7 +41,7 @@ def python(source: str, preload: str) -> subprocess.Popen[str]:
 
 
 def start_up() -> None:
-    """Both from the launch of a new interpreter: to the last reply, and to the end of the import."""
+    """From the launch of an interpreter to the last reply, or to the end of the import."""
     samples: dict[str, list[float]] = {START: [], "import time, torch; print(time.time())": []}
     for _ in range(5):
         for source, seconds in samples.items():

@@ -92,5 +92,7 @@ def _lines(mesh: Target, wanted: re.Pattern[str], tail: int) -> list[Line]:
         # A line that ends in a carriage return is a progress bar that has since been redrawn.
         if not text.endswith("\r") and wanted.search(text) and len(lines) < tail:
             ranks = [mesh.rank_of(proc) or 0 for proc in writers]
-            lines.append(Line(mesh.name, ranks, ("stdout", "stderr")[stream - 1], text.rstrip("\r\n")))
+            lines.append(
+                Line(mesh.name, ranks, ("stdout", "stderr")[stream - 1], text.rstrip("\r\n"))
+            )
     return lines[::-1]

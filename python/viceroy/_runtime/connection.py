@@ -116,8 +116,8 @@ def _start_controller() -> Connection:
         # In a session of its own: Ctrl-C and a kernel's restart must not reach it, so that it can
         # clear up when this socket closes.
         agent = subprocess.Popen(
-            [Path(PACKAGE, "viceroy-agent"), directory, "0"],
-            stdin=theirs,
+            [f"{PACKAGE}/viceroy-agent", str(directory), "0"],
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )

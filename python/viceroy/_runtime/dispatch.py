@@ -108,7 +108,8 @@ class Runner:
         self._begin(message)
         try:
             if message.kind == wire.SPAWN:
-                value = self._construct(message)
+                self._construct(message)
+                value = None
             else:
                 method, options = self._look_up(message)
                 value = self._call(method, options, message)

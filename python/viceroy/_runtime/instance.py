@@ -75,7 +75,7 @@ class Instance:
 
     @property
     def creator(self) -> "Instance | None":
-        return self.description.creator and Instance(self.description.creator)
+        return Instance(self.description.creator) if self.description.creator else None
 
     @property
     def proc_mesh(self) -> "ProcMesh":

@@ -35,7 +35,7 @@ def _reduce_storage(storage: Any) -> Any:
 
 def _bytes_of(untyped: Any) -> memoryview:
     memory = (ctypes.c_char * untyped.nbytes()).from_address(untyped.data_ptr())
-    memory.owner = untyped  # type: ignore[attr-defined]
+    memory.owner = untyped
     return memoryview(memory).cast("B")
 
 

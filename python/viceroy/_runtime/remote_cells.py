@@ -24,7 +24,11 @@ class Namespace:
         self.names["self"] = self._actor.actor
         tree = ast.parse(text, filename)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        result = ast.Expression(last.value) if isinstance(last, ast.Expr) else ast.parse("None", mode="eval")
+        result = (
+            ast.Expression(last.value)
+            if isinstance(last, ast.Expr)
+            else ast.parse("None", mode="eval")
+        )
         body, value = (
             compile(part, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
             for part, mode in ((tree, "exec"), (result, "eval"))

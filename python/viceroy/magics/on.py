@@ -56,7 +56,7 @@ def _run(actors: "Target", arguments: tuple[str, ...]) -> dict[int, str | None]:
     from viceroy.actor._interface import Interface, Method
 
     whole: ActorMesh[Any] = ActorMesh(actors, Interface({}, False))
-    calls = []
+    calls: list[Any] = []
     for route in actors.routes():
         part = whole if actors.selection is None else whole._reshaped(["ranks"], route.ranks)
         calls.append(Endpoint(part, remote_cells.METHOD, Method(None), False).call(*arguments))
