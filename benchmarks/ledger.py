@@ -83,9 +83,10 @@ def measure(width: int, layers: int, alone: Any) -> str:
     bare, hooked = alternate(lambda: [dist.all_reduce(each, group=alone) for each in tensors], 25)
     share = (hooked - bare) / bare_step + sampling
     return (
-        f"{sum(buckets.sizes):,} parameters, {len(tensors)} buckets, step {bare_step * 1e3:.1f} ms: "
-        f"{(hooked - bare) * 1e6:.0f} us of hooks + {sampling:.2%} sampling = {share:.2%} of a step "
-        f"(whole steps, with over without: {hooked_step / bare_step:.3f})"
+        f"{sum(buckets.sizes):,} parameters in {len(tensors)} buckets: "
+        f"{share:.2%} of a step of {bare_step * 1e3:.0f} ms "
+        f"(hooks {(hooked - bare) * 1e6:.0f} us, sampling {sampling:.2%}); "
+        f"whole steps with over without: {hooked_step / bare_step:.3f}"
     )
 
 

@@ -30,7 +30,8 @@ struct Frame {
   std::string source;
   bool users = true;  // Not a library's.
   Doing doing = Doing::other;
-  std::string guard;               // An enclosing `if` that tests the rank and has no `else`.
+  std::string guard;  // An enclosing `if` that has no other arm.
+  bool guard_tests_rank = false;
   std::vector<std::string> loops;  // The places of the enclosing loops.
 };
 

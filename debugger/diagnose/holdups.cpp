@@ -57,7 +57,7 @@ std::string time_left(const Job& job, const Wait& wait) {
 std::string guard_of(const Job& job, const Wait& wait) {
   if (wait.kind == Wait::Kind::transfer || wait.kind == Wait::Kind::call) return "";
   for (const Frame& frame : job.site(*wait.entry).frames)
-    if (!frame.guard.empty()) return frame.guard;
+    if (frame.guard_tests_rank) return frame.guard;
   return "";
 }
 

@@ -70,7 +70,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Kind, {{Kind::missing_from_collective, "missing_fro
                                     {Kind::unreachable, "unreachable"},
                                     {Kind::paused, "paused"}})
 // NOLINTBEGIN(bugprone-macro-parentheses)
-VICEROY_READABLE(Frame, place, function, source, users, doing, guard, loops)
+VICEROY_READABLE(Frame, place, function, source, users, doing, guard, guard_tests_rank, loops)
 VICEROY_READABLE(Site, frames, module, stand_in)
 VICEROY_READABLE(Group, name, ranks, address, world_size, timeout)
 VICEROY_READABLE(Thread, frames, native, holds_gil, stirred)

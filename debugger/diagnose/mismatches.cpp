@@ -81,6 +81,14 @@ std::string describe_side(const Job& job, const Parting& parting, std::size_t si
   return text;
 }
 
+/// An `if` that `site` is under and `other` is not.
+std::string own_guard(const Site& site, const Site& other) {
+  for (const Frame& frame : site.frames)
+    if (!frame.guard.empty() && std::ranges::count(other.frames, frame.guard, &Frame::guard) == 0)
+      return frame.guard;
+  return "";
+}
+
 /// Why the odd ranks made another collective instead of this one, where the evidence says that they
 /// left it out or slipped an extra one in. Empty where they only made it wrongly.
 std::string omission(const Job& job, const Parting& parting) {
@@ -93,13 +101,11 @@ std::string omission(const Job& job, const Parting& parting) {
       error.starts_with(" It caught"))
     return error;
   if (parting.only_lines) return "";
+  if (const std::string guard = own_guard(odd_site, usual_site);
+      !guard.empty() && own_guard(usual_site, odd_site).empty())
+    return cat(" The first is under `", guard, "`, so the others never enter it.");
   std::set<std::string> loops;
-  for (const Frame& frame : odd_site.frames) {
-    const auto shared = [&](const Frame& other) { return other.guard == frame.guard; };
-    if (!frame.guard.empty() && std::ranges::none_of(usual_site.frames, shared))
-      return cat(" The first is under `", frame.guard, "`, so the others never enter it.");
-    loops.insert(frame.loops.begin(), frame.loops.end());
-  }
+  for (const Frame& frame : odd_site.frames) loops.insert(frame.loops.begin(), frame.loops.end());
   for (const Frame& frame : usual_site.frames)
     for (const std::string& loop : frame.loops)
       if (!loops.contains(loop) && also_uses(odd, usual))

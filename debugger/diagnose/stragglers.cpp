@@ -81,16 +81,27 @@ double length_of(const Round& round) {
   return std::max(0.0, median(round, [](const Leg& leg) { return leg.entry->ended - leg.from; }));
 }
 
-/// By how much each member made the round longer. On a host with too few CPUs every rank is kept
-/// waiting now and then, which is `crowded` and no rank's doing.
-std::vector<double> delays_in(const Round& round, bool crowded) {
+/// How a round went, by member.
+struct Delays {
+  std::vector<double> caused;  // The work that it did beyond the usual.
+  std::vector<double> felt;    // As much of that as the others really waited for.
+  double span = 0;             // What they are a share of.
+};
+
+/// On a host with too few CPUs every rank is kept waiting now and then, and chance decides who is
+/// last. That is `crowded` and no rank's doing, so the round is judged as if each had a CPU.
+Delays delays_in(const Round& round, bool crowded) {
   const auto work = [&](const Leg& leg) { return leg.own - (crowded ? leg.starved : 0); };
   const double usual_work = median(round, work);
   const double usual_wait = -median(round, [](const Leg& leg) { return -leg.waited; });
   const double length = round[0].entry->on_device ? usual_wait : length_of(round);
-  std::vector<double> delays;
-  for (const Leg& leg : round)
-    delays.push_back(std::min({work(leg) - usual_work, usual_wait - leg.waited, length}));
+  const double exchange = std::ranges::min(round, {}, &Leg::waited).waited;
+  Delays delays{.span = crowded ? std::max(0.0, usual_work + exchange) : length_of(round)};
+  for (const Leg& leg : round) {
+    const double extra = std::min(work(leg) - usual_work, length);
+    delays.felt.push_back(std::min(extra, usual_wait - leg.waited));
+    delays.caused.push_back(crowded ? extra : delays.felt.back());
+  }
   return delays;
 }
 
@@ -161,13 +172,15 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
   std::vector<Account> accounts(procs.size());
   Account pauses;
   std::set<const Proc*> paused;
+  double span = 0;
   for (const Round& round : rounds) {
-    const std::vector<double> delays = delays_in(round, crowded);
+    const auto [caused, felt, its_span] = delays_in(round, crowded);
+    span += its_span;
     for (std::size_t member = 0; member < procs.size(); ++member)
-      if (delays[member] >= kSmallestDelay) accounts[member].add(round[member], delays[member]);
-    const auto last = static_cast<std::size_t>(std::ranges::max_element(delays) - delays.begin());
-    if (delays[last] < kSmallestPause) continue;
-    pauses.add(round[last], delays[last]);
+      if (caused[member] >= kSmallestDelay) accounts[member].add(round[member], caused[member]);
+    const auto last = static_cast<std::size_t>(std::ranges::max_element(felt) - felt.begin());
+    if (felt[last] < kSmallestPause) continue;
+    pauses.add(round[last], felt[last]);
     paused.insert(procs[last]);
   }
 
@@ -177,12 +190,12 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
                percent(account.total() / elapsed), ", ", count(steps, "step"), ")");
   };
   Procs slow;
-  const double usual = median(accounts, &Account::total);
+  const double usual = median(accounts, &Account::typical_total);
   const Account* slowest = nullptr;
   for (std::size_t member = 0; member < procs.size(); ++member) {
     const Account& account = accounts[member];
     if (static_cast<double>(account.delays.size()) < 0.7 * step_count ||
-        account.typical_total() < std::max(kSmallestShare * elapsed, 3 * usual))
+        account.typical_total() < std::max(kSmallestShare * span, 3 * usual))
       continue;
     slow.push_back(procs[member]);
     if (slowest == nullptr || account.total() > slowest->total()) slowest = &account;

@@ -1,6 +1,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "diagnose/diagnose.hpp"
+#include "gil.hpp"
 #include "ledger/crash.hpp"
 #include "ledger/finite.hpp"
 #include "ledger/ring.hpp"
@@ -70,7 +71,7 @@ void bind(py::module_& module) {
   module.def("write_frames_on_crash", ledger::write_frames_on_crash);
   module.def("reserve_signal_stack", ledger::reserve_signal_stack);
   module.def("diagnose", viceroy::diagnose::diagnose_json,
-             py::call_guard<py::gil_scoped_release>());
+             py::call_guard<viceroy::bindings::WithoutGil>());
 }
 
 const bool registered = viceroy::bindings::submodule("ledger", bind);

@@ -1,5 +1,6 @@
 """What subscribers are told, and who they are."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ class Group:
     backend: str
     timeout: float | None  # The user's seconds, where Viceroy enforces them.
     address: str | None = None  # Of the store; the world group alone has one.
+    uses_nccl: bool = False  # For CUDA tensors.
     issued: int = 0  # Collectives so far, without sends and receives.
     last_progress: float = 0.0  # On `pauses.clock`.
     process_group: Callable[[], Any] = lambda: None  # A weak reference.
@@ -96,6 +98,7 @@ class Server:
         raise NotImplementedError
 
 
+known_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
 subscribers: tuple[Subscriber, ...] = ()
 server: Server | None = None
 

@@ -17,8 +17,8 @@ from urllib.parse import parse_qsl, urlsplit
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from viceroy.collectives import events, operators
-from viceroy.collectives.events import Group, Rendezvous
+from viceroy.collectives import events
+from viceroy.collectives.events import Group, Rendezvous, known_groups
 from viceroy.debug import pauses
 
 # TCPStore polls with an int of milliseconds, which overflows at 24 days.
@@ -36,11 +36,18 @@ def install() -> None:
     c10d.rendezvous = _rendezvous
     c10d._new_process_group_helper = _new_group
     c10d._set_pg_timeout = _set_timeout
+
+
+@functools.cache
+def _hook_operators() -> None:
+    """It takes milliseconds, which a proc that never makes a group need not pay."""
+    from viceroy.collectives import operators
+
     operators.install()
 
 
 def _rendezvous(
-    url: str, rank: int = -1, world_size: int = -1, *, timeout: timedelta
+    url: str, rank: int = -1, world_size: int = -1, *, timeout: timedelta = c10d.default_pg_timeout
 ) -> Iterator[tuple[Any, int, int]]:
     parts = urlsplit(url)
     query = dict(parse_qsl(parts.query))
@@ -71,10 +78,13 @@ def _rendezvous(
 
 
 def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    _hook_operators()
     given = inspect.signature(_torch_new_group).bind(*args, **kwargs).arguments
     members = tuple(given["global_ranks_in_group"])
     backends = set(c10d.BackendConfig(given["backend"]).get_device_backend_map().values())
-    enforced = backends <= _ENFORCED and isinstance(given.get("timeout"), timedelta)
+    # With DETAIL, each collective first waits in a group of torch's own, which cannot be reached.
+    checked = dist.get_debug_level() == dist.DebugLevel.DETAIL
+    enforced = backends <= _ENFORCED and isinstance(given.get("timeout"), timedelta) and not checked
     group = Group(
         name=given["group_name"],
         ranks=members or tuple(range(given["group_size"])),
@@ -82,6 +92,7 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         backend=str(given["backend"]),
         timeout=given["timeout"].total_seconds() if enforced and not events.server else None,
         address=None if members else _address_of(given["store"]),
+        uses_nccl="nccl" in backends and not events.server,
     )
 
     def make() -> tuple[Any, Any]:
@@ -90,7 +101,7 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not enforced:
             return _torch_new_group(**given)  # type: ignore[no-any-return]
         make_long = functools.partial(_torch_new_group, **{**given, "timeout": _LONG})
-        if "nccl" not in backends:
+        if not group.uses_nccl:
             return _within_timeout(group, make_long)
         # NCCL finds its peers through the store within the first collective, which is watched.
         given["store"].set_timeout(_LONG)
@@ -99,8 +110,8 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
     made, store = _announced(group, make)
     if isinstance(made, dist.ProcessGroup):
         group.process_group = weakref.ref(made)
-        operators.known_groups.setdefault(made, group)
-        if "nccl" in backends and not events.server:
+        known_groups.setdefault(made, group)
+        if group.uses_nccl:
             made._enable_collectives_timing()
     return made, store
 
@@ -116,7 +127,7 @@ def _make_without_peers(given: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _set_timeout(timeout: timedelta, group: Any = None) -> None:
-    known = operators.known_groups.get(group or c10d._get_default_group())
+    known = known_groups.get(group or c10d._get_default_group())
     if known and known.timeout is not None:
         known.timeout = timeout.total_seconds()
     elif not events.server:
@@ -184,7 +195,10 @@ def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
         return values[0]
     if errors:
         raise errors.pop()
-    peers = f"at {what.address}" if what.address else f"of the group {list(what.ranks)}"  # type: ignore[union-attr]
+    if isinstance(what, Group) and what.address is None:
+        peers = f"of the group {list(what.ranks)}"
+    else:
+        peers = f"at {what.address}"
     raise dist.DistStoreError(
         f"Timed out after {what.timeout:g} seconds waiting for the other ranks {peers}"
     )

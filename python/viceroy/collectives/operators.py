@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._dynamo import eval_frame
 
 from viceroy.collectives import completion, events
-from viceroy.collectives.events import Collective, Group
+from viceroy.collectives.compiling import never_compiled
+from viceroy.collectives.events import Collective, Group, known_groups
 
 
 class _Operator(NamedTuple):
@@ -41,9 +41,9 @@ _OPERATORS = {
     "send": _Operator("send", 0, None),
 }
 _REDUCTIONS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_CUDA, _META = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.Meta
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-known_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
 _library = torch.library.Library("c10d", "IMPL")
 
 
@@ -51,14 +51,6 @@ def install() -> None:
     for name, operator in _OPERATORS.items():
         kernel = never_compiled(_make_kernel(getattr(torch.ops.c10d, name).default, operator))
         _library.impl(name, kernel, "BackendSelect", with_keyset=True)
-
-
-def never_compiled[F: Callable[..., Any]](function: F) -> F:
-    """Keeps torch.compile from tracing a hook that runs where a compiled function breaks its graph.
-    `torch.compiler.disable` would do, but it takes seconds to import."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def _tensors(argument: Any) -> list[Any]:
@@ -79,6 +71,7 @@ def _adopt(process_group: Any) -> Group:
         rank=ranks[process_group.rank()],
         backend=process_group.name(),
         timeout=None,
+        uses_nccl="nccl" in process_group.name(),
         process_group=weakref.ref(process_group),
     )
     return group
@@ -119,7 +112,7 @@ def _make_kernel(op: Any, operator: _Operator) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any) -> Any:
         size = dist.ProcessGroup.unbox(args[group_at]).size() if peer_at else 0
         # Nothing is sent for meta tensors, and a rank out of range is the backend's to refuse.
-        if keys.has(torch._C.DispatchKey.Meta) or peer_at and not 0 <= args[peer_at] < size:
+        if keys.has(_META) or peer_at and not 0 <= args[peer_at] < size:
             return op.redispatch(keys & _BELOW, *args)
         collective = describe(args)
         # The dispatcher leaves out trailing arguments that have their default values.
@@ -127,8 +120,7 @@ def _make_kernel(op: Any, operator: _Operator) -> Callable[..., Any]:
             if args[timeout_at] > 0:
                 collective.timeout = args[timeout_at] / 1000
             args = args[:timeout_at]
-        if keys.has(torch._C.DispatchKey.CUDA) and not events.server:
-            collective.on_device = "gloo" not in collective.group.backend.split(",")[-1]
+        collective.on_device = collective.group.uses_nccl and keys.has(_CUDA)
 
         flight = completion.Flight(collective)
         try:

@@ -84,7 +84,7 @@ def assemble(
     }
 
     def call_of(actor: Json, seconds: float) -> Json | None:
-        """Only callees that have finished nothing count: others are answering one call after another."""
+        """A callee that has finished a message is answering one call after another."""
         if not actor["awaited_mesh"]:
             return None
         keys = [(actor["awaited_mesh"], actor["awaited_procs"], r) for r in actor["unanswered"]]
@@ -152,7 +152,7 @@ def _death(death: Json, tables: Tables) -> Json:
 
 
 def _was_stopped(death: Json) -> bool:
-    """Whether it left because its part of the mesh was stopped, and not by the user's `os._exit`."""
+    """Whether its part of the mesh was stopped, as against the user's `os._exit`."""
     return not (death["signal"] or death["code"] or death["frames"])
 
 
@@ -210,6 +210,8 @@ class _Watched:
         stacks = [stack for stack in self._stacks if stack["frames"] and stack["kind"] != "child"]
         own = [stack for stack in stacks if stack["tid"] == actor["thread_id"]]
         own.sort(key=lambda stack: stack["kind"] == "task")
+        if actor["endpoint"] == "__init__":  # It may be waiting for its proc's bootstrap.
+            own += [stack for stack in stacks if stack["tid"] == stack["pid"]]
         chosen = next(filter(self._holds_gil, stacks), None) or next(iter(own), None)
         return chosen and self._describe(chosen)
 

@@ -1,7 +1,6 @@
 """`diagnose`: looks at the job twice, a moment apart, and has C++ reason about what it saw."""
 
 import collections
-import importlib.util
 import json
 import time
 from typing import Any
@@ -77,7 +76,7 @@ def examine(
         found = _reason(facts)
     concerned = {proc for target in asked for proc in procs_of(target)} if asked else set(now)
     findings = [
-        _finding(item, [names[proc] for proc in order])
+        _finding(item, [names[proc] for proc in order], facts["focus"])
         for item in found
         if any(order[index] in concerned for index in item["culprits"] + item["victims"])
     ]
@@ -91,9 +90,10 @@ def _reason(facts: Json) -> list[Json]:
     return found
 
 
-def _finding(found: Json, names: list[Name]) -> Finding:
+def _finding(found: Json, names: list[Name], focus: str) -> Finding:
     culprits, victims = ([names[index] for index in found[key]] for key in ("culprits", "victims"))
-    mesh = collections.Counter(name.mesh for name in culprits or victims).most_common(1)[0][0]
+    meshes = collections.Counter(name.mesh for name in culprits or victims)
+    mesh = focus if focus in meshes else meshes.most_common(1)[0][0]
     return Finding(
         found["kind"],
         sorted(name.rank for name in culprits if name.mesh == mesh),
@@ -105,8 +105,6 @@ def _finding(found: Json, names: list[Name]) -> Finding:
 
 
 def _pauses(cells: dict[str, tuple[str, str]]) -> dict[ProcId, Json]:
-    if not importlib.util.find_spec("viceroy.debug.stopped"):
-        return {}
     meshes = {mesh.id: mesh for mesh in targets.actor_meshes()}
     sources = Sources(cells, 0)
     return {

@@ -16,7 +16,7 @@ from torch.optim import optimizer
 
 from viceroy._native import ledger as native
 from viceroy.collectives import Collective, Group, Rendezvous, Subscriber
-from viceroy.collectives.operators import never_compiled
+from viceroy.collectives.compiling import never_compiled
 from viceroy.diagnosis import gpu, tensors
 from viceroy.diagnosis.journal import Journal, runs_of
 from viceroy.diagnosis.sites import Owner, Sites, counters_in, owner_of
@@ -73,7 +73,8 @@ class Ledger(Subscriber):
             sys.monitoring.set_events(_MONITORING_TOOL, 0)
 
     def forming(self, what: Rendezvous | Group) -> None:
-        if not self._start():
+        # A second world beside the first, as some libraries make to send weights, is left out.
+        if (what.address is not None and torch.distributed.is_initialized()) or not self._start():
             return
         ranks = what.ranks if isinstance(what, Group) else tuple(range(what.size))
         if what.address is not None:  # A new world: nothing before it counts any more.
@@ -100,7 +101,7 @@ class Ledger(Subscriber):
     def issued(self, collective: Collective) -> None:
         group, sequence = collective.group, collective.sequence
         if group not in self._groups:
-            if not self._world or not group.name:
+            if not self._world or not group.name or group.address is not None:
                 return
             self.forming(group)
             self.formed(group, None)

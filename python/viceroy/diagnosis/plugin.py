@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import signal
 import threading
 from types import ModuleType
@@ -15,6 +16,8 @@ from viceroy.diagnosis.journal import Journal
 
 if TYPE_CHECKING:
     from viceroy.diagnosis.ledger import Ledger
+
+_PEER_IS_GONE = r"(?s)gloo.*(Connection (closed|reset)|Broken pipe)|pair closure|ncclRemoteError"
 
 _journal: Journal | None = None
 ledger: "Ledger | None" = None  # In a proc that has imported torch.
@@ -31,11 +34,15 @@ def start_controller() -> None:
         os.register_at_fork(after_in_child=_restore_termination)
 
 
+def terminating() -> None:
+    if connection.active() and _alerts().is_unattended():
+        _alerts().save_before_termination()
+
+
 def _on_termination(number: int, _: object) -> None:
     _restore_termination()
     try:
-        if connection.active() and _alerts().is_unattended():
-            _alerts().save_before_termination()
+        terminating()
     finally:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -74,6 +81,15 @@ def _before_timeout(what: str, timeout: float) -> None:
     hooks.guarded(_alerts().ask_for_report, what, timeout)
 
 
+def _is_in_wake(error: BaseException, communication_failed: bool) -> bool:
+    """DDP hears of a failed collective before the ledger does, so the text counts too."""
+    if not isinstance(error, RuntimeError):
+        error = error.__cause__ or error
+    text = " ".join(part for part in error.args if isinstance(part, str))
+    of_a_peer = communication_failed or re.search(_PEER_IS_GONE, text) is not None
+    return isinstance(error, RuntimeError) and of_a_peer
+
+
 class _Observer(hooks.ActorObserver):
     def __init__(self, calls: native.Ring | None) -> None:
         self._calls = calls
@@ -96,7 +112,7 @@ class _Observer(hooks.ActorObserver):
             ledger.note_failure(error)
             notes["diagnosis"] = {
                 "communicates": ledger.started,
-                "in_wake": ledger.failures > failures_before and isinstance(error, RuntimeError),
+                "in_wake": _is_in_wake(error, ledger.failures > failures_before),
                 "advice": gpu.advice_on(error),
             }
 

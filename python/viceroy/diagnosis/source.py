@@ -5,6 +5,7 @@ import ast
 import functools
 import re
 from dataclasses import dataclass
+from typing import TypeGuard
 
 _ABOUT_RANK = re.compile(r"rank|is_main|master|leader|is_root|world_process_zero", re.IGNORECASE)
 _LOCKS = re.compile(r"\.acquire\(|^with .*(lock|mutex|semaphore)", re.IGNORECASE)
@@ -22,6 +23,7 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 class Context:
     doing: str = ""  # As `Doing` in debugger/diagnose/evidence.hpp.
     guard: str = ""
+    guard_tests_rank: bool = False
     loops: tuple[int, ...] = ()  # Their first lines.
 
 
@@ -30,10 +32,12 @@ def context_of(text: str, line: int) -> Context:
     if not path:
         return Context()
     loops = [node for node in path if isinstance(node, _LOOPS)]
-    guards = [node for node in path if isinstance(node, ast.If) and _guards(node)]
+    guards = [f"if {ast.unparse(node.test)}" for node in path if _is_guard(node)]
+    on_rank = [guard for guard in guards if _ABOUT_RANK.search(guard)]
     return Context(
         _doing(path[-1], loops[-1] if loops else None),
-        f"if {ast.unparse(guards[-1].test)}" if guards else "",
+        "".join((on_rank or guards)[-1:]),
+        bool(on_rank),
         tuple(loop.lineno for loop in loops),
     )
 
@@ -63,10 +67,11 @@ def _statements_around(node: ast.AST, line: int) -> list[ast.stmt]:
             path.append(node)
 
 
-def _guards(branch: ast.If) -> bool:
-    leaves = isinstance(branch.body[-1], ast.Return | ast.Continue | ast.Break)
-    has_other_arm = leaves or bool(branch.orelse)
-    return not has_other_arm and bool(_ABOUT_RANK.search(ast.unparse(branch.test)))
+def _is_guard(node: ast.stmt) -> TypeGuard[ast.If]:
+    """An `if` with no other arm: no `else`, and no way out that makes one of what follows."""
+    if not isinstance(node, ast.If) or node.orelse or "__name__" in ast.unparse(node.test):
+        return False
+    return not isinstance(node.body[-1], ast.Return | ast.Continue | ast.Break)
 
 
 def _calls(node: ast.AST) -> dict[str, ast.Call]:

@@ -1,4 +1,4 @@
-"""Diagnosis as people meet it: by itself, in a notebook, at a terminal, and after the job is gone."""
+"""Diagnosis as people meet it: unasked, in a notebook, at a terminal, and in a saved file."""
 
 import json
 import os
