@@ -97,10 +97,18 @@ Delays delays_in(const Round& round, bool crowded) {
   const double length = round[0].entry->on_device ? usual_wait : length_of(round);
   const double exchange = std::ranges::min(round, {}, &Leg::waited).waited;
   Delays delays{.span = crowded ? std::max(0.0, usual_work + exchange) : length_of(round)};
+  // Between one backward pass's buckets nobody waits, so lateness by chance carries over.
+  const bool carried = std::ranges::any_of(round, [](const Leg& leg) {
+    const Entry& entry = *leg.entry;
+    const Entry& previous = *leg.previous;
+    return entry.begun < previous.ended ||
+           (entry.step > 0 && entry.step == previous.step && entry.site == previous.site);
+  });
   for (const Leg& leg : round) {
     const double extra = std::min(work(leg) - usual_work, length);
     delays.felt.push_back(std::min(extra, usual_wait - leg.waited));
-    delays.caused.push_back(crowded ? extra : delays.felt.back());
+    const double as_if_uncrowded = carried ? 0 : extra;
+    delays.caused.push_back(crowded ? as_if_uncrowded : delays.felt.back());
   }
   return delays;
 }
@@ -143,9 +151,9 @@ std::string stretch(const Job& job, const Leg& leg) {
   return " before the " + cat(leg.entry->name.view()) + at(job.site(*leg.entry));
 }
 
-std::string causes(const Account& account) {
+std::string causes(const Account& account, bool crowded) {
   if (account.collecting > account.total() / 2) return " It is garbage collection.";
-  return account.starved > account.total() / 2 ? " It is spent waiting for a CPU." : "";
+  return !crowded && account.starved > account.total() / 2 ? " It is spent waiting for a CPU." : "";
 }
 
 std::optional<Finding> examine(const Job& job, const Team& team) {
@@ -173,11 +181,14 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
   Account pauses;
   std::set<const Proc*> paused;
   double span = 0;
+  std::vector<double> net(procs.size());  // Being early counts too: jitter cancels.
   for (const Round& round : rounds) {
     const auto [caused, felt, its_span] = delays_in(round, crowded);
     span += its_span;
-    for (std::size_t member = 0; member < procs.size(); ++member)
+    for (std::size_t member = 0; member < procs.size(); ++member) {
+      net[member] += caused[member];
       if (caused[member] >= kSmallestDelay) accounts[member].add(round[member], caused[member]);
+    }
     const auto last = static_cast<std::size_t>(std::ranges::max_element(felt) - felt.begin());
     if (felt[last] < kSmallestPause) continue;
     pauses.add(round[last], felt[last]);
@@ -195,7 +206,7 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
   for (std::size_t member = 0; member < procs.size(); ++member) {
     const Account& account = accounts[member];
     if (static_cast<double>(account.delays.size()) < 0.7 * step_count ||
-        account.typical_total() < std::max(kSmallestShare * span, 3 * usual))
+        std::min(account.typical_total(), net[member]) < std::max(kSmallestShare * span, 3 * usual))
       continue;
     slow.push_back(procs[member]);
     if (slowest == nullptr || account.total() > slowest->total()) slowest = &account;
@@ -208,7 +219,7 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
                                     duration(slowest->total() / step_count), " a step, which cost ",
                                     name_of(job, team), " ", cost(*slowest))),
                        " The extra time is", place.empty() ? stretch(job, *slowest->worst) : place,
-                       ".", causes(*slowest))};
+                       ".", causes(*slowest, crowded))};
   }
   if (paused.size() < 2 || pauses.delays.size() < std::max(kFewestSteps, steps / 2) ||
       pauses.typical_total() < kSmallestPauseShare * elapsed)
@@ -222,7 +233,7 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
                      "rank paused for about ",
                      duration(median(pauses.delays, std::identity())), stretch(job, *pauses.worst),
                      " while the rest waited. That cost ", name_of(job, team), " ", cost(pauses),
-                     ".", causes(pauses))};
+                     ".", causes(pauses, crowded))};
 }
 }  // namespace
 

@@ -14,11 +14,12 @@ from viceroy.diagnosis.naming import Name, name_procs, procs_of
 from viceroy.diagnosis.readings import Json, ProcId, Reading
 from viceroy.diagnosis.report import Diagnosis, Finding
 from viceroy.stacks._frames import Sources
-from viceroy.stacks._meshes import named_meshes
+from viceroy.stacks._meshes import from_controller, named_meshes
 from viceroy.stacks._read import _cells
 
 #: Seconds. A shorter wait is the ordinary give and take of a job.
 PATIENCE = 1.5
+_DELIVERY = 0.05  # Seconds for a call that has just been made to begin.
 _MOST_NATIVE_STACKS = 4
 
 
@@ -47,16 +48,8 @@ def examine(
 
     While the whole job is `terminating`, procs that SIGTERM has killed count as they last were."""
     parameters = replicas.gather(asked, replica) if replica is not None else {}
-    before = now = readings.read(stacks=True)
-    if watch and readings.is_busy(before):
-        time.sleep(watch)
-        reachable = [proc for proc, reading in before.items() if not reading.error]
-        # A hang that began during the watch is given the time to show itself as one.
-        waits = [r.longest_wait() for r in readings.read(reachable, depth=64).values()]
-        if patience / 4 < (longest := max(waits, default=0)) < patience:
-            time.sleep(patience - longest)
-        lost = {proc: reading for proc, reading in before.items() if reading.error}
-        now = dict(sorted((lost | readings.read(reachable, stacks=True)).items()))
+    before = readings.read(stacks=True)
+    now = _watch(before, watch, patience) if watch else before
 
     names = name_procs(now, asked)
     cells = _cells()
@@ -83,6 +76,22 @@ def examine(
     return Diagnosis(findings, len(concerned))
 
 
+def _watch(before: dict[ProcId, Reading], seconds: float, patience: float) -> dict[ProcId, Reading]:
+    """A second reading, `seconds` later, unless the job is idle. Silent hosts are asked once."""
+    reachable = [proc for proc, reading in before.items() if not reading.error]
+    if not readings.is_busy(before):
+        time.sleep(_DELIVERY)
+        if not readings.is_busy(readings.read(reachable, depth=1)):
+            return before
+    time.sleep(seconds)
+    # A hang that began during the watch is given the time to show itself as one.
+    waits = [reading.longest_wait() for reading in readings.read(reachable, depth=64).values()]
+    if patience / 4 < (longest := max(waits, default=0)) < patience:
+        time.sleep(patience - longest)
+    lost = {proc: reading for proc, reading in before.items() if reading.error}
+    return dict(sorted((lost | readings.read(reachable, stacks=True)).items()))
+
+
 def _reason(facts: Json) -> list[Json]:
     # A file name need not be Unicode, and JSON must be.
     text = json.dumps(facts, ensure_ascii=False).encode(errors="replace").decode()
@@ -104,6 +113,10 @@ def _finding(found: Json, names: list[Name], focus: str) -> Finding:
     )
 
 
+def _stops() -> list[Any]:
+    return list(debug.paused().stops)
+
+
 def _pauses(cells: dict[str, tuple[str, str]]) -> dict[ProcId, Json]:
     meshes = {mesh.id: mesh for mesh in targets.actor_meshes()}
     sources = Sources(cells, 0)
@@ -114,7 +127,7 @@ def _pauses(cells: dict[str, tuple[str, str]]) -> dict[ProcId, Json]:
             "place": sources.frame(stop.function, stop.file, stop.line, False).place,
             "seconds": time.time() - stop.since,
         }
-        for stop in debug.paused().stops
+        for stop in from_controller(_stops) or []
         if (mesh := meshes.get(stop.mesh))
     }
 

@@ -212,6 +212,19 @@ TEST_F(DiagnoseTest, DoesNotBlameARankThatIsLateBecauseItWaitedInAnotherGroup) {
   EXPECT_EQ(findings.size(), 1);
 }
 
+TEST_F(DiagnoseTest, WaitingForACpuIsAFaultOnlyWhereOneRankAloneDoesIt) {
+  const auto starve = [&](Rank rank, double seconds_a_step) {
+    double total = 0;
+    for (Entry& entry : proc(rank).ledger.collectives) entry.starved = total += seconds_a_step;
+  };
+  make_mesh(4, false);
+  train(20, [](Rank rank, int) { return rank == 1 ? 0.2 : 0.15; });
+  starve(1, 0.1);
+  expect_first(Kind::straggler, {1}, {"waiting for a CPU"});
+  for (const Rank rank : {0, 2, 3}) starve(rank, 0.05);
+  EXPECT_TRUE(diagnose(job).empty());
+}
+
 TEST_F(DiagnoseTest, JitterAndOneLongStepAreNoStraggler) {
   for (const Rank size : {2, 3, 8, 64}) {
     for (unsigned seed = 0; seed < 20; ++seed) {
