@@ -103,14 +103,16 @@ def describe_failures(failures: dict[int, RemoteFailure], causes: Iterable[int])
     shown_frames = set()
     ordered = sorted(groups.items(), key=lambda group: group[0][0])
     for (in_wake, summary, trace), ranks in ordered[:_MOST_GROUPS]:
+        headline = summary.partition("\n")[0][:200]
         if in_wake:
-            headline = summary.partition("\n")[0][:200]
             lines.append(f"In its wake, {describe_ranks(ranks)}: {headline}")
             continue
-        lines.append(f"On {describe_ranks(ranks)}: {summary}")
         frames = trace.rpartition(summary)[0]
         if trace and frames not in shown_frames:
-            lines.append(trace.rstrip())
+            # The traceback ends with the whole text, which may hold the errors of further calls.
+            lines += [f"On {describe_ranks(ranks)}: {headline}", trace.rstrip()]
+        else:
+            lines.append(f"On {describe_ranks(ranks)}: {summary}")
         shown_frames.add(frames)
     if rest := [rank for _, ranks in ordered[_MOST_GROUPS:] for rank in ranks]:
         lines.append(f"Further errors on {describe_ranks(rest)} are in this error's `failures`.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from viceroy import config
-from viceroy._runtime import connection, hooks, instance, wire
+from viceroy._runtime import connection, hooks, instance, services, wire
 from viceroy._runtime.instance import Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.waiting import Complete, Source
@@ -25,24 +25,55 @@ class Owned:
 
 owned: dict[int, Owned] = {}
 stopped_procs: set[int] = set()
+_owned_afar: dict[int, tuple[int, Target]] = {}
+"""In the controller: the meshes whose owners are on other hosts, each with that host."""
 
 
 def adopt(target: Target, start: Any) -> None:
     owner = instance.here()
     owned[target.id] = Owned(target, owner, start)
     owner.link.post((wire.CONTROL, None, target.id, "list", ""), wire.from_text(target.to_wire()))
+    _tell_of_far_owner(target, True)
+
+
+def _tell_of_far_owner(target: Target, owns: bool) -> None:
+    """An agent stops the meshes of its procs that die. If it dies too, the controller must."""
+    if (here := connection.active()) and (host := here.address[1]):
+        services.tell_controller(_note_far_owner, target, host if owns else None, lane="owners")
+
+
+def _note_far_owner(target: Target, host: int | None) -> None:
+    if host is None:
+        _owned_afar.pop(target.id, None)
+    else:
+        _owned_afar[target.id] = (host, target)
+
+
+def host_lost(host: int) -> None:
+    if (here := connection.active()) and here.role == "controller":
+        services.tell_controller(_stop_orphans, host, lane="owners")
+
+
+def _stop_orphans(lost: int) -> None:
+    orphans = [mesh for mesh, (host, _) in _owned_afar.items() if host == lost]
+    stop([_owned_afar.pop(mesh)[1] for mesh in orphans], "its owner has ended")
 
 
 def everything() -> list[Owned]:
     return list(owned.values())
 
 
-def entry_of(target: Target, verb: str) -> Owned:
-    """Its `down` has every rank whose end the caller can know of."""
+def _catch_up() -> None:
+    """A caller hears of an end before the thread that keeps `down` and tells owners does."""
     from viceroy._runtime import events
 
     if connection.active():
         events.catch_up()
+
+
+def entry_of(target: Target, verb: str) -> Owned:
+    """Its `down` has every rank whose end the caller can know of."""
+    _catch_up()
     entry = owned.get(target.id)
     if entry is None:
         raise ValueError(f"cannot {verb} {target.name}: it has been stopped, or another owns it")
@@ -68,6 +99,12 @@ def begin_stop(target: Target, reason: str, patience: float | None = None) -> li
 
 
 def end_stop(target: Target) -> None:
+    """The selected ranks have ended. One may have failed as it did, which its owner must hear."""
+    _catch_up()
+    forget_stopped(target)
+
+
+def forget_stopped(target: Target) -> None:
     """Forgets a mesh once all of it has stopped, and with procs the actors on them."""
     entry = owned.get(target.id)
     if entry is not None:
@@ -78,6 +115,7 @@ def end_stop(target: Target) -> None:
         for each in everything():
             if target.id in (each.target.id, each.target.proc_mesh_id):
                 owned.pop(each.target.id, None)
+                _tell_of_far_owner(each.target, False)
         instance.here().link.post((wire.CONTROL, None, target.id, "unlist", ""), (b"", []))
 
 

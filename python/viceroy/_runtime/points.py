@@ -75,6 +75,17 @@ class Point(Mapping[str, int]):
         self.rank = rank
         self.extent = extent
 
+    def to_wire(self) -> str:
+        return f"{self.rank}@{self.extent.to_wire()}"
+
+    @staticmethod
+    def from_wire(rank: int, text: str) -> "Point":
+        """`text` is an extent's or, from a caller that chose one rank of it, a point's."""
+        if not text.startswith("{"):
+            chosen, _, text = text.partition("@")
+            rank = int(chosen)
+        return Point(rank, Extent.from_wire(text))
+
     def __getitem__(self, label: str) -> int:
         size = self.extent[label]
         inner = self.extent.sizes[self.extent.labels.index(label) + 1 :]

@@ -62,6 +62,8 @@ def _explained(failures: list[MeshFailure]) -> SupervisionError:
 def on_down(notice: wire.Message) -> None:
     """Tells each owner in this process of its ranks that the notice has ended, once."""
     mesh, host, proc_rank = notice.sender
+    if mesh == 0:
+        ownership.host_lost(host)
     told = set()
     # An owner of actors on a dead proc hears of those, and not of the proc as well.
     for entry in sorted(ownership.everything(), key=lambda each: each.target.kind):
@@ -81,7 +83,7 @@ def on_down(notice: wire.Message) -> None:
             cause = RemoteFailure.from_reply(notice.outcome, notice.payload)
             _tell(entry.owner, MeshFailure(target, rank, cause, output.context))
         if entry.stopping and len(entry.down) == len(target.route.ranks):
-            ownership.end_stop(target)  # Nobody need be waiting for the stop.
+            ownership.forget_stopped(target)  # Nobody need be waiting for the stop.
 
 
 def _tell(owner: instance.Instance, failure: MeshFailure) -> None:

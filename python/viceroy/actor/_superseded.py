@@ -3,12 +3,14 @@
 Names may repeat, and a mesh that nothing refers to may still be at work. So one is stopped only if
 a later cell has spawned its like, and it has never been sent anywhere, and nothing refers to it."""
 
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from viceroy._runtime import connection, instance, output, ownership, services, targets
 from viceroy._runtime.targets import Target
+from viceroy.actor._mesh import Mesh
 
 
 @dataclass
@@ -41,9 +43,26 @@ def lease(target: Target) -> Lease | None:
     for record in list(_records.values()):
         if record.cell != output.context and _alike(record.target, target):
             record.replaced = True
+            _release_from_history(record)
     _records[target.id] = _Record(target, output.context)
     _sweep_soon()
     return Lease(_records[target.id])
+
+
+def _release_from_history(record: _Record) -> None:
+    """IPython keeps each value that it has shown. It gets a copy of the mesh that holds no lease."""
+    ipython = sys.modules.get("IPython")
+    if not (shell := ipython and ipython.get_ipython()):
+        return
+    numbered = shell.history_manager.output_hist
+    names = ["_", "__", "___", *(f"_{number}" for number in numbered)]
+    for store in (numbered, shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook)):
+        for key in list(numbered) if store is numbered else names:
+            mesh: Any = store.get(key)
+            held = vars(mesh).get("_lease") if isinstance(mesh, Mesh) else None
+            if held is not None and held._record is record:
+                store[key] = copy = mesh._reshaped(mesh._labels, mesh._ranks)
+                copy._lease = None
 
 
 def _alike(old: Target, new: Target) -> bool:
