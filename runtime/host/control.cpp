@@ -129,7 +129,6 @@ std::vector<wire::Address> Agent::addresses_here(const Message& message) const {
 void Agent::start_procs(const Message& message) {
   const auto parts = message.body.parts();
   const wire::Id mesh = message.route.value().mesh();
-  if (procs_.epitaph(mesh) != nullptr) throw std::invalid_argument("the mesh has been stopped");
   watchers_[mesh].insert(message.header.from);
   procs_.start(addresses_here(message), {message.extent,
                                          {split_strings(parts.at(1)).at(0),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from viceroy._runtime import targets
 from viceroy._runtime.link import Link
-from viceroy._runtime.points import Extent, Point
+from viceroy._runtime.points import Point
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message as Message
 
@@ -162,7 +162,7 @@ def context() -> Context:
     actor, message = here(), handling.get()
     if message is None or not message.extent:
         return Context(actor, actor.rank)
-    return Context(actor, Point(message.index, Extent.from_wire(message.extent)))
+    return Context(actor, Point.from_wire(message.index, message.extent))
 
 
 os.register_at_fork(after_in_child=live.clear)
