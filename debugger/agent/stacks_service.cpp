@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <ctime>
 #include <format>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -129,12 +130,13 @@ json sample(const json& request, const std::vector<ProcView>& procs) {
   Looks looks(request, procs, true);
   do {
     const auto start = Clock::now();
+    const std::clock_t cpu_before = std::clock();
     looks.look();
-    // Uneven pauses cannot fall into step with a training loop. None is shorter than the look, so
-    // that on a host with many procs the rate falls rather than the job slowing.
-    const Seconds work = Clock::now() - start;
-    const Seconds pause = period * std::uniform_real_distribution(0.5, 1.5)(random) - work;
-    std::this_thread::sleep_until(std::min(end, Clock::now() + std::max(pause, work)));
+    // Uneven gaps cannot fall into step with a training loop. Each is at least twice the look's
+    // CPU time, so that on a host with many procs the rate falls rather than the job slowing.
+    const Seconds work(static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC);
+    const Seconds gap = period * std::uniform_real_distribution(0.5, 1.5)(random);
+    std::this_thread::sleep_until(std::min(end, start + std::max(gap, 2 * work)));
   } while (looks.any_left() && Clock::now() < end);
   return looks.answer();
 }

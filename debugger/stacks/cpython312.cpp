@@ -158,7 +158,10 @@ std::vector<Position> CPython::walk_awaits(Address coroutine) {
       coroutine = pointer(coroutine + sizeof(PyObject));
       continue;
     }
-    if (type != "coroutine" && type != "generator" && type != "async_generator") break;
+    if (type != "coroutine" && type != "generator" && type != "async_generator") {
+      coroutine = attribute(coroutine, "_inner");  // The recorder wraps each task's coroutine.
+      continue;
+    }
     const auto state = memory_.get<std::int8_t>(coroutine + offsetof(PyGenObject, gi_frame_state));
     if (state != FRAME_SUSPENDED) break;
     const Address at = coroutine + offsetof(PyGenObject, gi_iframe);

@@ -2,24 +2,26 @@
 
 from typing import Any
 
-from IPython.core import magic_arguments
 from IPython.core.error import UsageError
+from IPython.core.magic_arguments import MagicArgumentParser
 
 
 def register(shell: Any) -> None:
-    @magic_arguments.magic_arguments()
-    @magic_arguments.argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
-    @magic_arguments.argument("-n", "--native", action="store_true", help="add C and C++ frames")
-    @magic_arguments.argument("-l", "--locals", action="store_true", help="add short values")
-    @magic_arguments.argument("-a", "--all", action="store_true", help="keep Viceroy's own frames")
-    @magic_arguments.argument(
+    parser = MagicArgumentParser(
+        "%stacks", description="Groups ranks by what they are doing, smallest group first."
+    )
+    parser.add_argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
+    parser.add_argument("-n", "--native", action="store_true", help="add C and C++ frames")
+    parser.add_argument("-l", "--locals", action="store_true", help="add short values")
+    parser.add_argument("-a", "--all", action="store_true", help="keep Viceroy's own frames")
+    parser.add_argument(
         "-p", "--profile", type=float, metavar="SECONDS", help="sample, and draw a flame graph"
     )
+
     def stacks(line: str) -> Any:
-        """Groups ranks by what they are doing, smallest group first."""
         from viceroy.stacks._command import run
 
-        given = magic_arguments.parse_argstring(stacks, line)
+        given = parser.parse_argstring(line)
         try:
             return run(
                 given.target, shell.user_ns, given.native, given.locals, given.all, given.profile
@@ -27,4 +29,5 @@ def register(shell: Any) -> None:
         except (LookupError, ValueError) as error:
             raise UsageError(error.args[0]) from None
 
+    stacks.__doc__ = parser.format_help()
     shell.register_magic_function(stacks)

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from IPython.core import magic_arguments
 from IPython.core.error import UsageError
+from IPython.core.magic_arguments import MagicArgumentParser
 
 if TYPE_CHECKING:
     from viceroy.top._live import LiveView
@@ -12,18 +12,21 @@ if TYPE_CHECKING:
 def register(shell: Any) -> None:
     live: list[LiveView] = []
 
-    @magic_arguments.magic_arguments()
-    @magic_arguments.argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
-    @magic_arguments.argument("-i", "--interval", type=float, default=1, metavar="SECONDS")
-    @magic_arguments.argument("--once", action="store_true", help="do not update")
-    @magic_arguments.argument("--stop", action="store_true", help="stop updating")
+    parser = MagicArgumentParser(
+        "%top",
+        description="Shows each rank's state, endpoint, queue, CPU, memory and GPU. The view "
+        "keeps updating while other cells run, until the next one is shown.",
+    )
+    parser.add_argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
+    parser.add_argument("-i", "--interval", type=float, default=1, metavar="SECONDS")
+    parser.add_argument("--once", action="store_true", help="do not update")
+    parser.add_argument("--stop", action="store_true", help="stop updating")
+
     def top(line: str) -> Any:
-        """Shows each rank's state, endpoint, queue, CPU, memory and GPU. The view keeps updating
-        while other cells run, until the next %top."""
         from viceroy.stacks._meshes import typed_target
         from viceroy.top import _live, _monitor
 
-        given = magic_arguments.parse_argstring(top, line)
+        given = parser.parse_argstring(line)
         try:
             target = typed_target(given.target, shell.user_ns)
             _monitor.check_interval(given.interval)
@@ -45,5 +48,6 @@ def register(shell: Any) -> None:
             raise UsageError(f"%mesh takes no arguments; for one mesh, try %top {line.strip()}")
         return meshes()
 
+    top.__doc__ = parser.format_help()
     shell.register_magic_function(top)
     shell.register_magic_function(mesh)

@@ -90,7 +90,7 @@ class Profile(views.Report):
         """In the text format that speedscope and flamegraph.pl read, a stack to a line."""
         counts: Counter[str] = Counter()
         for stack in self.stacks:
-            names = [stack.mesh, *map(str, stack.frames or ["(idle)"])]
+            names = [stack.mesh, *([str(frame) for frame in stack.frames] or ["(idle)"])]
             counts[";".join(name.replace(";", ",") for name in names)] += sum(
                 stack.samples.values()
             )

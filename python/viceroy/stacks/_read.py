@@ -47,7 +47,7 @@ def stacks(
             (report.groups if lead else report.others).append(group)
         report.notes += part.notes()
     for found in (report.groups, report.others):
-        found.sort(key=lambda group: (len(group.ranks), group.ranks[0], group.name))
+        found.sort(key=_suspicion)
     if not report.groups and not report.notes:
         report.notes.append(NO_MESHES)
     return report
@@ -58,8 +58,8 @@ def profile(
 ) -> Profile:
     """Samples what each rank of `target` is doing, `rate` times a second, and compares the ranks.
 
-    It measures time by the clock, so waiting counts. The rate falls on a host with too many procs
-    to read in half of that time.
+    It measures time by the clock, so waiting counts. The rate falls on a host where reading
+    would take more than half a core.
     """
     _check("seconds", seconds, LONGEST_PROFILE)
     _check("rate", rate, HIGHEST_RATE)
@@ -85,6 +85,11 @@ def profile(
     if not result.stacks and not result.notes:
         result.notes.append(NO_MESHES)
     return result
+
+
+def _suspicion(group: Group) -> tuple[int, bool, int, str]:
+    """Of groups of one size, those in trouble come before those that may be their victims."""
+    return len(group.ranks), group.state in ("running", "waiting"), group.ranks[0], group.name
 
 
 def _check(name: str, value: float, most: float) -> None:

@@ -47,8 +47,8 @@ def test_procs_report_on_themselves_and_the_report_says_so(run_script):
         for group in report["groups"]
     ]
     assert groups == [
-        ([1], "waiting", "time.sleep(999)"),
         ([3], "no answer", "sum(range(10**18))"),
+        ([1], "waiting", "time.sleep(999)"),
         ([0, 2], "waiting", "threading.Event().wait()"),
     ]
     assert report["groups"][2]["frames"][0]["locals"]["rank"] == {"0": "0", "2": "2"}

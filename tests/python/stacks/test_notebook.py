@@ -125,7 +125,7 @@ def test_commands_report_on_the_kernel(kernel):
     assert "Trainer.step (Cell In[1]:16)  loss.backward()" in run(kernel, "stacks").stdout
     assert "└─ waiters: 4 Trainer actors" in run(kernel, "mesh").stdout
     assert "rank 2 idle" in kernel.run("%mesh").result
-    assert "trainers rank 2 spends 100% of the time idle" in run(kernel, "stacks", "-p", "1").stdout
+    assert "trainers rank 2 spends 100% of the time idle" in run(kernel, "stacks", "-p", "2").stdout
     refused = run(kernel, "stacks", "nobody")
     assert refused.returncode == 2 and "no mesh named 'nobody'" in refused.stderr
 

@@ -130,7 +130,7 @@ def test_each_state(workers, until):
     until(lambda: debug.stacks(workers), lambda report: blocked(report) == 3)
     os.kill(pids[2], signal.SIGSTOP)
     os.kill(pids[3], signal.SIGKILL)
-    expected = [([0], "waiting"), ([1], "holding the GIL"), ([2], "stopped"), ([3], "dead")]
+    expected = [([1], "holding the GIL"), ([2], "stopped"), ([3], "dead"), ([0], "waiting")]
     try:
         report = until(
             lambda: debug.stacks(workers),
@@ -140,10 +140,10 @@ def test_each_state(workers, until):
     finally:
         os.kill(pids[1], signal.SIGKILL)
         os.kill(pids[2], signal.SIGCONT)
-    assert names(report.groups[1]) == ["Worker.run", "spin_in_c"]
-    assert names(report.groups[2]) == names(report.groups[0])
+    assert names(report.groups[0]) == ["Worker.run", "spin_in_c"]
+    assert names(report.groups[1]) == names(report.groups[3])
     assert report.notes == ["workers rank 3: ended by signal 9 (Killed)."]
-    spinner = native.groups[1].frames
+    spinner = native.groups[0].frames
     assert spinner[1].function == "spin_in_c"
     assert any(frame.native and "builtin_sum" in frame.function for frame in spinner[2:])
 
