@@ -120,6 +120,7 @@ def _start_controller() -> Connection:
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,
+            cwd="/",  # It outlasts the present folder, and MKL cannot load in a deleted one.
         )
     connection = attach(mine.detach(), "controller", wire.CONTROLLER, directory)
     connection.agent = agent

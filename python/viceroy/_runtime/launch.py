@@ -72,7 +72,7 @@ def _environment(command: BootstrapCommand) -> dict[str, str]:
     path = [str(package / "_runtime" / "site"), *environment.get("PYTHONPATH", "").split(":")]
     if package.parent.name != "site-packages":
         path.append(str(package.parent))
-    environment["PYTHONPATH"] = ":".join(dict.fromkeys(filter(None, path)))
+    environment["PYTHONPATH"] = ":".join(dict.fromkeys(map(os.path.abspath, filter(None, path))))
     return environment
 
 
@@ -112,9 +112,10 @@ def describe(
     environment = _environment(command)
     # A bootstrap often sets what a library reads at import, so it gets an interpreter without any.
     preload = _modules_to_preload() if bootstrap is None else []
-    arguments = [command.arg0 or command.program, *command.args]
+    program = os.path.abspath(command.program) if "/" in command.program else command.program
+    arguments = [command.arg0 or program, *command.args]
     early = sorted(item for item in environment.items() if _EARLY_NAME.fullmatch(item[0]))
-    identity = repr((command.program, arguments, command.env, early, "torch" in preload))
+    identity = repr((program, arguments, command.env, early, "torch" in preload))
     try:
         pickled = pickling.dumps_whole(bootstrap)
     except Exception as error:
@@ -129,6 +130,6 @@ def describe(
         "bootstrap": pickled,
     }
     spec = {"preload": preload, "setup": base64.b64encode(pickling.dumps_whole(setup)).decode()}
-    strings = [[command.program], arguments, [f"{k}={v}" for k, v in environment.items()]]
+    strings = [[program], arguments, [f"{k}={v}" for k, v in environment.items()]]
     parts = [os.fsencode("".join(f"{each}\0" for each in part)) for part in strings]
     return hashlib.sha256(ascii(identity).encode()).hexdigest(), (json.dumps(spec).encode(), parts)

@@ -249,6 +249,22 @@ def test_a_controller_survives_the_death_of_its_agent(run_script):
     assert "agent" in done.stdout and done.stdout.endswith("worker working\n"), done
 
 
+def test_procs_start_after_the_controllers_first_folder_is_deleted(run_script):
+    done = run_script("""
+        import os, tempfile
+        from viceroy.actor import this_host
+
+        home = os.getcwd()
+        with tempfile.TemporaryDirectory() as first:
+            os.chdir(first)
+            this_host().spawn_procs().initialized.get()
+            os.chdir(home)
+        os.environ["VICEROY_PRELOAD"] = "numpy"
+        print(this_host().spawn_procs().initialized.get())
+    """)
+    assert done.stdout == "True\n", done.stderr
+
+
 def test_a_stranger_on_the_agents_socket_harms_nothing(spawn_procs):
     procs = spawn_procs()
     with open(viceroy._runtime.places.connect(connection.current().directory), "r+b", 0) as socket:
