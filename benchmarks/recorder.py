@@ -20,11 +20,11 @@ from torch import nn
 import viceroy.replay
 from viceroy._runtime import connection
 from viceroy.actor import Actor, ActorError, endpoint, this_host
-from viceroy.replay.journal import current
+from viceroy.replay import journal
 from viceroy.spmd import setup_torch_elastic_env
 
 # The quickstart's model and batch.
-VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = 128, 64, 2, 64, 16
+VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = 128, 64, 2, 32, 8
 
 
 class Empty(Actor):
@@ -41,7 +41,7 @@ class Trainer(Actor):
         torch.set_num_threads(1)
         dist.init_process_group("gloo")
         width = 8 if small else WIDTH
-        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.1, batch_first=True)
         body = [] if small else [nn.TransformerEncoder(layer, LAYERS)]
         model = nn.Sequential(nn.Embedding(VOCABULARY, width), *body, nn.Linear(width, VOCABULARY))
         self.model = nn.parallel.DistributedDataParallel(model)
@@ -62,7 +62,7 @@ class Trainer(Actor):
 
     @endpoint
     def recording_seconds(self) -> float:
-        return float(getattr(current.journal, "_spent", 0))
+        return float(getattr(journal.current.journal, "_spent", 0))
 
 
 def spawn(mode: str, ranks: int, cls: type, *args: Any) -> tuple[Any, Any]:
@@ -140,13 +140,13 @@ def growth() -> None:
 def idle() -> None:
     memory = []
     for mode in ("off", "auto"):
-        procs, mesh = spawn(mode, 1, Empty)
-        memory.append(psutil.Process(mesh.pid.call_one().get()).memory_full_info().uss)
+        procs, mesh = spawn(mode, 2, Empty)  # Two, so that libraries' pages count as shared.
+        memory.append(psutil.Process(mesh.pid.call().get().item(gpus=0)).memory_full_info().uss)
         disk = sum(
             each.stat().st_size for each in connection.current().directory.rglob("*.segment")
         )
         procs.stop().get()
-    print(f"idle actor: {(memory[1] - memory[0]) >> 10} KiB more memory, {disk >> 10} KiB of disk")
+    print(f"idle actor: {(memory[1] - memory[0]) >> 10} KiB more memory, {disk >> 11} KiB of disk")
 
 
 if __name__ == "__main__":

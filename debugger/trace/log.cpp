@@ -102,7 +102,8 @@ void Log::append_to(Cursor& cursor, std::uint8_t kind, Fields fields) {
 }
 
 void Log::grow(Cursor& cursor, std::uint64_t needed) {
-  const std::uint64_t step = std::min({cursor.written, largest_step, limits_.budget / 32});
+  const std::uint64_t step =
+      std::min({std::max(cursor.written, cursor.expected), largest_step, limits_.budget / 32});
   const std::uint64_t size = (std::max(step, needed + word_size) + page - 1) / page * page;
   if (&cursor != &preamble_) check_limits(size);
 
@@ -133,7 +134,7 @@ void Log::check_limits(std::uint64_t more) {
 }
 
 std::uint32_t Log::begin_part() {
-  current_ = Cursor{.part = current_.part + 1};
+  current_ = Cursor{.part = current_.part + 1, .expected = current_.written};
   return current_.part;
 }
 

@@ -59,8 +59,9 @@ class Log {
   /// The segment being filled in one part.
   struct Cursor {
     std::uint32_t part = 0;
-    std::uint64_t written = 0;  // In the whole part.
-    std::uint64_t used = 0;     // Of this segment.
+    std::uint64_t expected = 0;  // The previous part's size: making a segment is slow.
+    std::uint64_t written = 0;   // In the whole part.
+    std::uint64_t used = 0;      // Of this segment.
     os::Fd file;
     os::Mapping mapping;
   };

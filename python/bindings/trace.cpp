@@ -2,7 +2,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <deque>
+#include <array>
+#include <forward_list>
 
 #include "submodule.hpp"
 #include "trace/confine.hpp"
@@ -33,15 +34,108 @@ class Bytes {
   Py_buffer buffer_{};
 };
 
-/// The GIL is held throughout, which is what lets several threads share a log.
-template <void (trace::Log::*Append)(std::uint8_t, trace::Fields)>
-void append(trace::Log& log, std::uint8_t kind, const py::args& fields) {
-  std::deque<Bytes> held;
-  std::vector<std::string_view> views;
-  views.reserve(fields.size());
-  for (const py::handle field : fields) views.push_back(held.emplace_back(field).view());
-  (log.*Append)(kind, views);
+using Append = void (trace::Log::*)(std::uint8_t, trace::Fields);
+
+/// A record of `views` and then `buffers`. The GIL is held throughout, which is what lets several
+/// threads share a log.
+void append_after(trace::Log& log, Append append, std::uint8_t kind,
+                  std::vector<std::string_view> views, const py::tuple& buffers) {
+  std::forward_list<Bytes> held;
+  for (const py::handle buffer : buffers) views.push_back(held.emplace_front(buffer).view());
+  (log.*append)(kind, views);
 }
+
+template <Append How>
+void append(trace::Log& log, std::uint8_t kind, const py::args& fields) {
+  append_after(log, How, kind, {}, fields);
+}
+
+/// Writes an actor's messages and returns. It does the usual ones by itself, and hands the rest to
+/// the recorder: an actor wakes with cold caches, so the same few lines of Python would cost 20 µs.
+class MessageWriter {
+ public:
+  MessageWriter(trace::Log& log, py::function begin, py::function end)
+      : log_(log), begin_(std::move(begin)), end_(std::move(end)) {}
+
+  void started(py::handle message) {
+    const py::tuple payload = message.attr(payload_);
+    const bool usual = latest == this && messages < until_message &&
+                       log_.position().offset < until_offset && py::len(payload[1]) == 0 &&
+                       py::len(payload[0]) < large;
+    if (!usual || !attempt([&] { write(message, py::make_tuple(payload[0])); })) begin_(message);
+    latest = this;
+    ++messages;
+    ++in_flight;
+  }
+
+  void finished(py::handle /*message*/, py::handle /*reply*/, py::handle value) {
+    constexpr std::array<std::string_view, 1> digest_of_none{"N"};
+    --in_flight;
+    if (!value.is_none() || !attempt([&] { log_.append(return_kind, digest_of_none); }))
+      end_(value);
+  }
+
+  /// The record of the message that is about to be counted.
+  void write(py::handle message, const py::tuple& arguments) {
+    const struct [[gnu::packed]] {
+      std::uint64_t index;
+      std::uint32_t position;
+      std::uint8_t kind;
+      bool wants_reply;
+    } heading{messages, message.attr(index_).cast<std::uint32_t>(),
+              message.attr(kind_).cast<std::uint8_t>(), !message.attr(port_).is_none()};
+    const py::object method = message.attr(method_), extent = message.attr(extent_);
+    append_after(log_, &trace::Log::append, message_kind,
+                 {{reinterpret_cast<const char*>(&heading), sizeof heading},
+                  text_of(method),
+                  text_of(extent)},
+                 arguments);
+  }
+
+  /// Whether the process's last message was also this actor's.
+  bool ran_last() const { return latest == this && messages > 0; }
+
+  static constexpr std::size_t large = 1 << 16;
+  std::uint64_t messages = 0;
+  int in_flight = 0;
+  bool on = true;
+  // The recorder sees the first message at or past either of these.
+  std::uint64_t until_message = 0;
+  std::uint64_t until_offset = 0;
+
+ private:
+  static constexpr std::uint8_t message_kind = 20;
+  static constexpr std::uint8_t return_kind = 21;
+  static inline const MessageWriter* latest = nullptr;
+
+  static std::string_view text_of(py::handle text) {
+    Py_ssize_t size = 0;
+    const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+    if (bytes == nullptr) throw py::error_already_set();
+    return {bytes, static_cast<std::size_t>(size)};
+  }
+
+  static py::object name(const char* text) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
+  }
+
+  /// False if the log is full, which the recorder will find for itself and deal with.
+  template <typename Write>
+  bool attempt(Write write) const {
+    try {
+      if (on) write();
+      return true;
+    } catch (const std::runtime_error&) {
+      return false;
+    }
+  }
+
+  trace::Log& log_;
+  py::function begin_;
+  py::function end_;
+  py::object payload_ = name("payload"), index_ = name("index"), kind_ = name("kind"),
+             port_ = name("port"), method_ = name("method"), extent_ = name("extent");
+};
 
 /// A reader with the file that it reads.
 class OpenTrace {
@@ -86,6 +180,18 @@ void bind(py::module_& module) {
       .def("part", [](const trace::Log& self) { return self.position().part; })
       .def("offset", [](const trace::Log& self) { return self.position().offset; })
       .def("reserved", &trace::Log::reserved);
+  py::class_<MessageWriter>(module, "MessageWriter")
+      .def(py::init<trace::Log&, py::function, py::function>(), py::keep_alive<1, 2>())
+      .def("started", &MessageWriter::started)
+      .def("finished", &MessageWriter::finished)
+      .def("write", &MessageWriter::write)
+      .def("ran_last", &MessageWriter::ran_last)
+      .def_readonly_static("large", &MessageWriter::large)
+      .def_readwrite("messages", &MessageWriter::messages)
+      .def_readwrite("in_flight", &MessageWriter::in_flight)
+      .def_readwrite("on", &MessageWriter::on)
+      .def_readwrite("until_message", &MessageWriter::until_message)
+      .def_readwrite("until_offset", &MessageWriter::until_offset);
   py::class_<OpenTrace>(module, "Reader")
       .def(py::init<const fs::path&, std::uint64_t>())
       .def("__iter__", [](const py::object& self) { return self; })

@@ -1,6 +1,6 @@
-from collections.abc import Buffer, Sequence
+from collections.abc import Buffer, Callable, Sequence
 from os import PathLike
-from typing import Self
+from typing import Any, ClassVar, Self
 
 type _Path = str | PathLike[str]
 
@@ -18,6 +18,21 @@ class Log:
     def part(self) -> int: ...
     def offset(self) -> int: ...
     def reserved(self) -> int: ...
+
+class MessageWriter:
+    large: ClassVar[int]
+    messages: int
+    in_flight: int
+    on: bool
+    until_message: int
+    until_offset: int
+    def __init__(
+        self, log: Log, begin: Callable[[Any], None], end: Callable[[object], None], /
+    ) -> None: ...
+    def started(self, message: Any, /) -> None: ...
+    def finished(self, message: Any, reply: object, value: object, /) -> None: ...
+    def write(self, message: Any, arguments: tuple[Buffer, ...], /) -> None: ...
+    def ran_last(self) -> bool: ...
 
 class Reader:
     def __init__(self, path: _Path, largest_record: int, /) -> None: ...

@@ -1,7 +1,6 @@
 """Joins the recorder to the runtime: it follows each actor, and failures get their traces."""
 
 import json
-import marshal
 import shutil
 from typing import Any
 
@@ -49,14 +48,9 @@ class _Observer(hooks.ActorObserver):
         instance.link = TappedLink()
         current.journal = self._recorder = recorder
 
-    def message_started(self, message: Message) -> None:
-        header = marshal.dumps((message.kind, message.index, message.port, message.extent), 2)
-        if message.serial == 0:
-            self._recorder.adopt_package_in(message.payload[0])
-        self._recorder.begin(message.method, header, *message.payload)
-
-    def message_finished(self, message: Message, reply: Payload | None, value: Any) -> None:
-        self._recorder.end(value)
+    # The runtime calls the writer's own methods, with no Python frame between.
+    message_started: Any = property(lambda self: self._recorder.writer.started)
+    message_finished: Any = property(lambda self: self._recorder.writer.finished)
 
     def message_failed(self, message: Message, error: BaseException, notes: dict[str, Any]) -> None:
         notes["replay"] = self._recorder.fail(error)

@@ -3,6 +3,7 @@
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import sys
 import weakref
@@ -22,10 +23,13 @@ recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 modules: dict[str, tuple[str, str]] = {}
 #: Those of `ambient.GENERATORS` that have been imported.
 generators: list[str] = []
+_modules_at_start = 0
 
 
 def watch() -> None:
     """From the start of a proc, so that what its bootstrap imports is known too."""
+    global _modules_at_start
+    _modules_at_start = len(sys.modules)
     _watch_imports()
     sources.listeners.append(lambda filename, text: _keep(filename, "", text))
     for name in ambient.GENERATORS:
@@ -78,13 +82,18 @@ def gpu() -> str | None:
     return str(cuda.get_device_name()) if cuda and cuda.is_initialized() else None
 
 
-def packages() -> dict[str, str]:
-    """The versions of the installed packages that have been imported."""
+def packages(inherited: bool) -> dict[str, str]:
+    """The versions of the installed packages that have been imported.
+
+    Touching a module that was `inherited` from the zygote unshares a page, and torch has thousands.
+    """
+    count = len(sys.modules) - (0 if inherited else _modules_at_start)
     found = {}
-    for name, module in list(sys.modules.items()):
+    for name in ["torch", "numpy", *itertools.islice(reversed(sys.modules), max(count, 0))]:
+        module = sys.modules.get(name)
         if "." not in name and name not in sys.stdlib_module_names and type(module) is ModuleType:
             version, file = vars(module).get("__version__"), vars(module).get("__file__")
-            if isinstance(version, str) and file and is_library_path(file):
+            if isinstance(version, str) and name != "viceroy" and file and is_library_path(file):
                 found[name] = str(version)
     return found
 

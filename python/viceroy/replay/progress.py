@@ -1,12 +1,14 @@
 """How far an actor has come. The recorder and the player count alike."""
 
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 
 class Progress:
-    def __init__(self) -> None:
-        self.messages = 0  # Begun, with the constructor.
+    def __init__(self, counter: Any = None) -> None:
+        """`counter` has the count of `messages`, if something else keeps it."""
+        self._counter = counter or SimpleNamespace(messages=0)
         self.collectives = 0
         self.tasks_made = 0
         self.tasks: dict[int, Any] = {}  # Coroutines of the actor's own tasks, by number.
@@ -16,6 +18,15 @@ class Progress:
         self._steps_before_call = 0
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._leader = 0
+
+    @property
+    def messages(self) -> int:
+        """Begun, with the constructor."""
+        return int(self._counter.messages)
+
+    @messages.setter
+    def messages(self, count: int) -> None:
+        self._counter.messages = count
 
     @property
     def step(self) -> int:

@@ -7,14 +7,16 @@ import os
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Awaitable, Buffer, Callable, Generator
 from time import monotonic, thread_time, time
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any
 
 import viceroy
 from viceroy._native import trace as native
 from viceroy._runtime import sources
+from viceroy._runtime.wire import Message
 from viceroy.collectives import Collective, Rendezvous
 from viceroy.replay import (
     ambient,
@@ -36,10 +38,9 @@ from viceroy.replay.settings import Settings
 from viceroy.replay.tensors import Bytes
 from viceroy.views import format_bytes
 
-_LARGE = 1 << 16  # Records from this size are charged to the time budget.
+_LOOK_EVERY = 40  # Messages, for a checkpoint that is due.
 _FREE_SECONDS = 5  # Of recording, before the time budget applies.
 _SETTLING_STEPS = 3  # DDP rebuilds its buckets in the second step.
-_NONE = digest.encode(None)
 
 
 def guarded[**P](method: Callable[P, None]) -> Callable[P, None]:
@@ -65,8 +66,6 @@ def guarded[**P](method: Callable[P, None]) -> Callable[P, None]:
 class Recorder(Journal):
     """Its methods run on the actor's thread, except where they say otherwise."""
 
-    _latest: ClassVar[int] = 0  # The id of the recorder whose actor last began a message.
-
     def __init__(
         self, directory: str, settings: Settings, about: dict[str, Any], roots: Callable[[], Any]
     ) -> None:
@@ -76,22 +75,27 @@ class Recorder(Journal):
         limits = (settings.budget, settings.host_quota) if bounded else (None, None)
         self._log = native.Log(directory, *limits, os.path.dirname(os.path.dirname(directory)))
         self._secrets = Secrets()
-        self.progress = Progress()
+        # The writer hides what it holds from the collector, so it must not hold this recorder.
+        this = weakref.proxy(self)
+        self.writer = native.MessageWriter(
+            self._log,
+            lambda message: this._begin(message),
+            lambda value: this.output(records.RETURN, value),
+        )
+        self.progress = Progress(self.writer)
         self._retention = Retention(self._log, settings.budget, self._secrets.scrub, self.progress)
         self._files = files.Keeper()
-        self.on = True  # False before its chosen steps, and once stopped.
         self._stopped = False
         self._why_stopped: dict[str, Any] | None = None
         self._head_closed = False
-        self._in_flight = 0
-        self._units = 0  # Messages and steps.
-        self._next_look = 0  # The count of units at which to think about a checkpoint.
-        self._call_start: Mark | None = None
+        self._optimizer_steps = 0
+        self._call_start = (-1, self._retention.start)  # A message's index, and its first step.
         self._spent, self._born = 0.0, monotonic()
         self._unfinished: dict[int, Callable[[], None] | None] = {}  # Collectives, by number.
         self._sources: set[str] = set()
         self._variables: set[str] = set()
         self._seen_modules = 0
+        self._software: dict[str, Any] = {}
         self._had_non_finite = False
         self._tasks_before: set[int] = set()
         self._note(
@@ -111,6 +115,19 @@ class Recorder(Journal):
         for filename, text in sources.known().items():
             self.keep_source(filename, "", text)
         process.recorders.add(self)
+
+    @property
+    def on(self) -> bool:
+        """False before its chosen steps, and once stopped."""
+        return self.writer.on
+
+    @on.setter
+    def on(self, on: bool) -> None:
+        self.writer.on = on
+
+    @property
+    def _units(self) -> int:
+        return self.writer.messages + self._optimizer_steps
 
     # The log
 
@@ -133,7 +150,6 @@ class Recorder(Journal):
 
     def charge(self, seconds: float) -> None:
         self._spent += seconds
-        self._next_look = 0
         share = self._settings.time_budget
         allowed = _FREE_SECONDS + share * (monotonic() - self._born)
         if self._spent > allowed and self._settings.mode == "auto":
@@ -187,36 +203,39 @@ class Recorder(Journal):
     def keep_generator(self, name: str) -> None:
         self.keep(records.GENERATOR, name.encode(), ambient.capture([name])[name])
 
-    def note_packages(self) -> None:
+    def _note_packages(self) -> None:
         """If any have been imported since the last time."""
         if len(sys.modules) != self._seen_modules:
             self._seen_modules = len(sys.modules)
-            with journal_set_to(None):
-                self._note(packages=process.packages(), gpu=process.gpu())
+            self._note_software(False)
+
+    @guarded
+    def _note_software(self, in_full: bool) -> None:
+        software = {"packages": process.packages(in_full), "gpu": process.gpu()}
+        if software != self._software:
+            self._software = software
+            self._note(**software)
 
     # Messages
 
-    def begin(self, method: str, header: bytes, data: bytes, buffers: list[Any]) -> None:
-        self._units += 1
-        if self._units >= self._next_look and not self._in_flight:
+    def _begin(self, message: Message) -> None:
+        """For the messages that the writer leaves to us. It counts each afterwards."""
+        writer, (data, buffers) = self.writer, message.payload
+        if writer.messages == 0:
+            self._adopt_package_in(data)
+        if not writer.in_flight:
             self._between_messages()
-        self._in_flight += 1
-        self._call_start = None
-        index = self.progress.messages
-        self.progress.messages = index + 1
-        if Recorder._latest != id(self) or self._units == 1:
-            Recorder._latest = id(self)
+        if not writer.ran_last():
             self._keep_ambient()
-        if self._secrets.values:
-            data = self._secrets.scrub(data)
-        append = self._append_large if buffers or len(data) > _LARGE else self._append
-        append(
-            records.MESSAGE, index.to_bytes(6, "little"), method.encode(), header, data, *buffers
-        )
+        self._keep_message(message, (self._secrets.scrub(data), *buffers))
+        attentive = self._settings.steps or self._secrets.values or writer.messages < _LOOK_EVERY
+        writer.until_message = 0 if attentive else writer.messages + _LOOK_EVERY
+        writer.until_offset = self._retention.offset_worth_a_look()
 
     @guarded
-    def _append_large(self, kind: int, *fields: Buffer) -> None:
-        self._append(kind, *fields)
+    def _keep_message(self, message: Message, arguments: tuple[Buffer, ...]) -> None:
+        if self.on:
+            self.writer.write(message, arguments)
 
     @guarded
     def _keep_ambient(self) -> None:
@@ -231,17 +250,10 @@ class Recorder(Journal):
             self._note(random_operators=True)
 
     @guarded
-    def adopt_package_in(self, constructor: bytes) -> None:
+    def _adopt_package_in(self, constructor: bytes) -> None:
         if package := owncode.installed_package_of(constructor):
             owncode.adopt_packages([package])
             self._note(own_packages=[package])
-
-    def end(self, value: object) -> None:
-        self._in_flight -= 1
-        if value is None:
-            self._append(records.RETURN, _NONE)
-        else:
-            self.output(records.RETURN, value)
 
     def output(self, kind: int, value: object, *more: bytes) -> None:
         if self.on:
@@ -253,10 +265,10 @@ class Recorder(Journal):
 
     def fail(self, error: BaseException) -> dict[str, Any]:
         """Returns what the trace service needs to save the recording up to this moment."""
-        self._in_flight -= 1
+        self.writer.in_flight -= 1
         with journal_set_to(None):
             self._settle_collectives()
-            self.note_packages()
+            self._note_software(True)
             described, digests = failure.describe(error, self._secrets)
         described |= {"step": self.progress.step, "message": self.progress.messages - 1}
         fields = (_json(described), digest.encode(digests))
@@ -305,7 +317,7 @@ class Recorder(Journal):
         self._keep_input(name, False, value, None)
         return value
 
-    def received(self, name: str, value: object) -> None:
+    def _received(self, name: str, value: object) -> None:
         """An input that the runtime has already fetched."""
         self._keep_input(name, False, value, None)
 
@@ -322,8 +334,9 @@ class Recorder(Journal):
         self._append(records.INPUT, name.encode(), b"raised" * raised, drawn, data, *buffers)
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
+        self.writer.until_message = 0  # It may be a secret, to be taken out of messages.
         if own:
-            self.received(f"os.environ[{name!r}]", self._secrets.admit(name, value))
+            self._received(f"os.environ[{name!r}]", self._secrets.admit(name, value))
         elif name not in self._variables and value is not None:
             self._variables.add(name)
             self.keep(records.VARIABLE, marshal.dumps((name, self._secrets.admit(name, value))))
@@ -402,26 +415,27 @@ class Recorder(Journal):
     @guarded
     def step(self, optimizer: Any, frame: FrameType) -> None:
         leads = self.progress.stepped(optimizer)
-        self._units += 1
+        self._optimizer_steps += 1
+        self.writer.until_message = 0
         if self._stopped:
             return
         if self.on:
             self._append(records.STEP, digest.encode(self.progress.sample(optimizer)))
-            self.note_packages()
-        if self._call_start is None:
-            self._call_start = Mark(self._units, self._log.offset(), monotonic())
-        if leads and self._in_flight == 1:
+            self._note_packages()
+        if self._call_start[0] != self.writer.messages:
+            now = Mark(self._units, self._log.offset(), monotonic())
+            self._call_start = (self.writer.messages, now)
+        if leads and self.writer.in_flight == 1:
             # Between messages is the safer place, so a call must be long in itself.
-            since = max(self._call_start, self._retention.start, key=lambda mark: mark.time)
+            since = max(self._call_start[1], self._retention.start, key=lambda mark: mark.time)
             self._consider(since, frames.program_frames(frame))
 
     def _between_messages(self) -> None:
         self.progress.message_ended()
         if not self._stopped:
-            self.note_packages()
+            self._note_packages()
             if self._settings.steps or self._retention.due(self._retention.start, self._units):
                 self._checkpoint_between_messages()
-        self._next_look = self._units + (1 if self._settings.steps or self._units < 8 else 8)
 
     @guarded
     def _checkpoint_between_messages(self) -> None:

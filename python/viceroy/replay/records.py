@@ -33,5 +33,8 @@ FILE: Final = 41
 PREAMBLE: Final = frozenset({ACTOR, SOURCE, GENERATOR, VARIABLE})
 ASIDES: Final = frozenset({RESULT, FILE})
 
+#: The first field of a MESSAGE: its index, the actor's position in the slice that was called, its
+#: kind on the wire, and whether a reply was wanted.
+HEADING: Final = struct.Struct("<QIB?")
 #: The field of a RESUME: the task's number, whether it was thrown into, and the loop's time.
 RESUMPTION: Final = struct.Struct("<Q?d")

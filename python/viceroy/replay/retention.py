@@ -21,7 +21,7 @@ STRETCH = 400
 _STRETCH_BYTES = 32 << 20
 _STRETCH_SECONDS = 60
 # A stretch lasts at least this many times what its checkpoint cost.
-_PATIENCE = 50
+_PATIENCE = 100
 _PATIENCE_FOR_BYTES = 200
 _MOST_HEAD_PARTS = 8
 _HOLD_SECONDS = 30
@@ -67,6 +67,10 @@ class Retention:
             return seconds > _PATIENCE * self._cost
         large = size > max(_STRETCH_BYTES, 4 * self._size)
         return large and seconds > _PATIENCE_FOR_BYTES * self._cost
+
+    def offset_worth_a_look(self) -> int:
+        """Up to here in the current part, its size alone makes no checkpoint due."""
+        return self.start.offset + min(self._largest_stretch, _STRETCH_BYTES)
 
     def end_head(self, roots: dict[str, Any], running: list[FrameType]) -> bool:
         """Makes the current part the last of the head, unless this moment will not do."""

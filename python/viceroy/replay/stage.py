@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import marshal
 import os
 import pickle
 import sys
@@ -172,7 +171,8 @@ class Stage:
         elif kind != records.MESSAGE:
             loop.advance()
         else:
-            number, index, port, extent = marshal.loads(fields[2])
+            _, index, number, wants_reply = records.HEADING.unpack(fields[0])
+            port, extent = (0, 0, 0, 0) if wants_reply else None, fields[2].decode()
             _Arguments.player = player
             _Arguments.payload = (fields[3], [bytearray(each) for each in fields[4:]])
             heading = (number, wire.VALUE, index, wire.CONTROLLER, 0, port, 0, fields[1].decode())

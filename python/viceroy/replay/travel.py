@@ -11,6 +11,7 @@ from viceroy._runtime import services, sources, targets
 from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy.actor import default_bootstrap_cmd, this_host
 from viceroy.debug import client, stopped
+from viceroy.debug.prompt import Prompt
 from viceroy.replay import manifest, rewinding
 from viceroy.replay.launch import Plan, SourceMap
 from viceroy.replay.result import Result
@@ -122,6 +123,24 @@ class Traveller:
         self.close()
 
 
+class _Prompt(Prompt):
+    """A live rank outlasts its prompt, and a replayed one ends with it."""
+
+    left = False
+
+    def _detach(self) -> None:
+        self.left, self._stops = True, []
+
+    def _move(self, motions: dict[Any, Any]) -> None:
+        if any(motion.get("quits") for motion in motions.values()):
+            return self._detach()
+        super()._move(motions)
+
+    def _continue(self, moving: list[Any]) -> None:
+        client.resume(moving)
+        self._stops = []
+
+
 def pdb(
     path: str | os.PathLike[str], source_map: SourceMap | None, tolerance: float | None
 ) -> Result | None:
@@ -130,7 +149,8 @@ def pdb(
         print(f"Replaying {traveller.title}. Beside pdb's commands: back, rc, goto N, messages.")
         traveller.start(stay=True)
         while stop := traveller.wait():
-            stop.pdb()
-            if stopped.paused(traveller.mesh):
+            prompt = _Prompt(stop.stops)
+            prompt.run()
+            if prompt.left:
                 return None
         return traveller.result
