@@ -62,7 +62,7 @@ class Trainer(Actor):
 
     @endpoint
     def recording_seconds(self) -> float:
-        return float(getattr(journal.current.journal, "_spent", 0))
+        return float(vars(journal.current.journal)["_allowance"].spent)
 
 
 def spawn(mode: str, ranks: int, cls: type, *args: Any) -> tuple[Any, Any]:

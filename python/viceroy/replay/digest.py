@@ -31,6 +31,7 @@ _LONGEST_TEXT = 200
 _ITEMS_AT_EACH_END = 16
 _DEEPEST = 4
 _MOST_VALUES = 2000
+_MOST_ELEMENTS = 1 << 18
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
 _NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
 
@@ -75,7 +76,7 @@ class _Digester:
                 fields = [getattr(value, each.name, None) for each in dataclasses.fields(cls)]
                 return self._items(cls, fields, depth)
         if tensors.is_tensor(value):
-            return of_tensor(value)
+            return of_tensor(value, _MOST_ELEMENTS)
         if issubclass(cls, enum.Enum):
             return f"{cls.__name__}.{value.name}"
         if cls.__module__ == "numpy" and cls.__name__ != "dtype" and hasattr(cls, "tobytes"):
@@ -99,12 +100,14 @@ class _Digester:
         return ("items", cls.__name__, len(items), digests, whole)
 
 
-def of_tensor(tensor: Any) -> Digest:
+def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
+    """Of `most` elements at even spaces, if it has more."""
     torch = sys.modules["torch"]
     tensor = tensors.local(tensor)
     if not tensors.is_plain(tensor):
         return ("object", type(tensor).__name__)
-    flat = tensor.detach().reshape(-1).cpu()
+    flat = tensor.detach().reshape(-1)
+    flat = (flat if len(flat) <= most else flat[:: len(flat) // most + 1].contiguous()).cpu()
     numbers = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     if numbers.dtype is not torch.float64:
         numbers = numbers.float()
@@ -119,10 +122,12 @@ def _of_array(array: Any) -> Digest:
         return ("object", f"{array.dtype} array")
     if not array.shape and array.itemsize <= 8:
         return array.item()
+    flat = numpy.ravel(array)
+    flat = flat if len(flat) <= _MOST_ELEMENTS else flat[:: len(flat) // _MOST_ELEMENTS + 1]
     with numpy.errstate(all="ignore"):
-        numbers = numpy.ravel(array).astype(float, copy=False)
+        numbers = flat.astype(float, copy=False)
         total, norm = float(numbers.sum()), math.sqrt(numpy.einsum("i,i", numbers, numbers))
-    checksum = native.hash(numpy.ascontiguousarray(array))
+    checksum = native.hash(numpy.ascontiguousarray(flat))
     return ("array", str(array.dtype), array.shape, total, norm, checksum)
 
 

@@ -54,7 +54,7 @@ def _settled_slots(code: CodeType) -> dict[int, tuple[int, int]]:
     todo = [(0, 1 if code.co_flags & _RESUMABLE else 0)]  # A generator starts by being sent None.
     handlers = bytecode.exception_entries  # type: ignore[attr-defined]
     todo += [(handler.target, handler.depth + 1 + handler.lasti) for handler in handlers]
-    settled = {}
+    settled: dict[int, tuple[int, int]] = {}
     while todo:
         offset, depth = todo.pop()
         if offset not in at:

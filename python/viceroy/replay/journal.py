@@ -3,7 +3,7 @@
 import abc
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -59,6 +59,27 @@ def journal_set_to(journal: Journal | None) -> Iterator[None]:
         yield
     finally:
         current.journal = previous
+
+
+class Unjournalled[T]:
+    """Awaits with no journal, while the thread's other tasks keep theirs."""
+
+    def __init__(self, awaitable: Awaitable[T]) -> None:
+        self._steps = awaitable.__await__()
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        advance: Callable[[Any], Any] = self._steps.send
+        argument = None
+        while True:
+            try:
+                with journal_set_to(None):
+                    awaited = advance(argument)
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            try:
+                advance, argument = self._steps.send, (yield awaited)
+            except BaseException as error:
+                advance, argument = self._steps.throw, error
 
 
 # A forked child shares the log's mapping, and must not write to it.

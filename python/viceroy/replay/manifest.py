@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, fields
 from datetime import datetime
+from importlib.util import find_spec
 from typing import Any
 
 from viceroy._native.shape import format_ranks
@@ -84,12 +85,14 @@ def snapshot(manifest: Manifest) -> Result:
 
 
 def _installed(package: str) -> str | None:
+    """Its version, or None if that cannot be told without importing it."""
     if version := getattr(sys.modules.get(package), "__version__", None):
         return str(version)
     try:
         return importlib.metadata.version(package)
     except (importlib.metadata.PackageNotFoundError, ValueError):
-        return None
+        present = package.isidentifier() and (package in sys.modules or find_spec(package))
+        return None if present else "not installed"
 
 
 def differences(manifest: Manifest) -> dict[str, str]:
@@ -109,7 +112,8 @@ def tolerance_for(manifest: Manifest) -> tuple[float, str | None]:
         return digest.TOLERANCE, f"the trace is from a GPU ({gpu})"
     if manifest["cpu"] != process.cpu():
         return digest.TOLERANCE, f"the trace is from another kind of CPU ({manifest['cpu']})"
-    if changed := sorted(differences(manifest).keys() & {"torch", "numpy"}):
+    differing = differences(manifest)
+    if changed := [name for name in ("numpy", "torch") if name in differing]:
         return digest.TOLERANCE, f"the trace is from another version of {' and '.join(changed)}"
     return 0.0, None
 

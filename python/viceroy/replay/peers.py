@@ -64,7 +64,7 @@ class TappedLink(Link):
         async def fetch() -> Any:
             return _picklable(await wait(source))
 
-        return await current.journal.awaited_input(_name(source), fetch)  # type: ignore[no-any-return]
+        return await current.journal.awaited_input(_name(source), fetch)
 
     def explain(self, error: ActorError | SupervisionError, call: hooks.CallInfo) -> None:
         explain = super().explain
@@ -104,7 +104,7 @@ class _Unconnected(Source):
     def wait(self, *args: Any) -> Any:
         raise RuntimeError("replies that came to another thread than the actor's are not recorded")
 
-    wait_async = wait
+    wait_async: Any = wait
 
 
 def unconnected_source(name: str) -> Source:

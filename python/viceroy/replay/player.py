@@ -176,7 +176,7 @@ class Player(Journal, Server):
         if not (found := digest.difference(expected, got, self._tolerance)):
             return
         if not self._lenient:
-            self.diverge(what, *map(digest.show, found))
+            self.diverge(what, digest.show(found[0]), digest.show(found[1]))
         if not any(note.startswith("the edit") for note in self._notes):
             self._notes.append(
                 f"the edit first changed {what} in {self.message}. What came from other ranks "
@@ -342,7 +342,7 @@ class Player(Journal, Server):
                 # A collective that failed leaves anything in its tensors.
                 if found and not (error is self._served_error and digest.is_array(found[0])):
                     what = f"the local `{name}` of {frame['function']}"
-                    self.diverge(what, *map(digest.show, found), raised)
+                    self.diverge(what, digest.show(found[0]), digest.show(found[1]), raised)
 
     def sent(self, to: str, value: object) -> None:
         if self._lenient and not self._skip_to(records.SEND, 1, to):
@@ -384,7 +384,7 @@ class Player(Journal, Server):
                 await asyncio.sleep(0)
         finally:
             self._awaited.remove(name)
-        return self.input(name, fetch)  # type: ignore[arg-type]
+        return self.input(name, fetch)  # type: ignore[return-value]
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
         if own:

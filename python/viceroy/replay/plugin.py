@@ -1,7 +1,9 @@
 """Joins the recorder to the runtime: it follows each actor, and failures get their traces."""
 
+import functools
 import json
 import shutil
+import sys
 from typing import Any
 
 from viceroy._runtime import connection, hooks, wire
@@ -9,9 +11,10 @@ from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy._runtime.instance import Description, Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message, Payload
+from viceroy.debug import engine
 from viceroy.replay import process, records, saving, taps, tasks
 from viceroy.replay import settings as settings_
-from viceroy.replay.journal import current
+from viceroy.replay.journal import current, journal_set_to
 from viceroy.replay.peers import TappedLink
 from viceroy.replay.recorder import Recorder
 
@@ -68,13 +71,24 @@ class _Observer(hooks.ActorObserver):
             shutil.rmtree(self._directory, ignore_errors=True)
 
 
+@functools.cache
+def _install() -> None:
+    taps.install()
+    # What the user evaluates at a breakpoint is no part of the actor's run.
+    engine.current().around_stops.append(lambda: journal_set_to(None))
+
+
 def observe(instance: Instance, chosen: settings_.Settings | None) -> hooks.ActorObserver | None:
     # The controller's hash seed is unknown, and its functions are not ours to replace.
     if chosen is None or chosen.mode == "off" or connection.current().role != "proc":
         return None
     settings_.inherit(chosen)
-    taps.install()
-    return _Observer(instance, chosen.for_rank(instance.rank.rank))
+    _install()
+    try:
+        return _Observer(instance, chosen.for_rank(instance.rank.rank))
+    except OSError as error:
+        print(f"viceroy: this actor is not recorded: {error.strerror}", file=sys.stderr)
+        return None
 
 
 def explain(error: ActorError | SupervisionError, call: hooks.CallInfo) -> None:
@@ -84,10 +98,9 @@ def explain(error: ActorError | SupervisionError, call: hooks.CallInfo) -> None:
     failure = call.failures.get(rank)
     if failure is not None and not failure.dead and "replay" not in failure.notes:
         return  # It was stopped, or is not recorded.
+    moment = failure.notes.get("replay") if failure else None
     try:
-        error.trace = saving.save_failure(
-            call.target, rank, failure and failure.notes.get("replay")
-        )
+        error.trace = saving.save_failure(call.target, rank, moment)
     except (OSError, RuntimeError) as trouble:
         error.add_note(f"The trace of rank {rank} could not be saved: {trouble}")
     if error.trace:

@@ -60,7 +60,7 @@ def _watch_imports() -> None:
             _keep(self.path, fullname, text)
         return original(self, fullname)
 
-    loader.get_code = get_code  # type: ignore[method-assign,assignment]
+    loader.get_code = get_code  # type: ignore[method-assign]
 
 
 @functools.cache

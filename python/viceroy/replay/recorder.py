@@ -6,9 +6,8 @@ import marshal
 import os
 import pickle
 import sys
-import types
 import weakref
-from collections.abc import Awaitable, Buffer, Callable, Generator
+from collections.abc import Awaitable, Buffer, Callable
 from time import monotonic, thread_time, time
 from types import FrameType
 from typing import Any
@@ -30,16 +29,19 @@ from viceroy.replay import (
     records,
     values,
 )
-from viceroy.replay.journal import Journal, current, journal_set_to
+from viceroy.replay.journal import Journal, Unjournalled, current, journal_set_to
 from viceroy.replay.progress import Progress
 from viceroy.replay.redaction import Secrets
-from viceroy.replay.retention import STRETCH, Mark, Retention
+from viceroy.replay.retention import STRETCH, Allowance, Mark, Retention
 from viceroy.replay.settings import Settings
 from viceroy.replay.tensors import Bytes
 from viceroy.views import format_bytes
 
 _LOOK_EVERY = 40  # Messages, for a checkpoint that is due.
-_FREE_SECONDS = 5  # Of recording, before the time budget applies.
+# What recording may take at a stretch, above its share. Large messages get little: they cost
+# several times more to write down than to deliver.
+_BURST_SECONDS = 5
+_BURST_SECONDS_FOR_MESSAGES = 0.25
 _SETTLING_STEPS = 3  # DDP rebuilds its buckets in the second step.
 
 
@@ -72,8 +74,10 @@ class Recorder(Journal):
         """`roots` gives the objects from which the actor's state can be reached."""
         self._settings, self._roots = settings, roots
         bounded = settings.mode == "auto"
-        limits = (settings.budget, settings.host_quota) if bounded else (None, None)
-        self._log = native.Log(directory, *limits, os.path.dirname(os.path.dirname(directory)))
+        budget, quota = (settings.budget, settings.host_quota) if bounded else (None, None)
+        self._log = native.Log(
+            directory, budget, quota, os.path.dirname(os.path.dirname(directory))
+        )
         self._secrets = Secrets()
         # The writer hides what it holds from the collector, so it must not hold this recorder.
         this = weakref.proxy(self)
@@ -90,7 +94,8 @@ class Recorder(Journal):
         self._head_closed = False
         self._optimizer_steps = 0
         self._call_start = (-1, self._retention.start)  # A message's index, and its first step.
-        self._spent, self._born = 0.0, monotonic()
+        self._allowance = Allowance(_BURST_SECONDS, settings.time_budget)
+        self._message_allowance = Allowance(_BURST_SECONDS_FOR_MESSAGES, settings.time_budget)
         self._unfinished: dict[int, Callable[[], None] | None] = {}  # Collectives, by number.
         self._sources: set[str] = set()
         self._variables: set[str] = set()
@@ -148,12 +153,11 @@ class Recorder(Journal):
     def _note(self, **facts: Any) -> None:
         self.keep(records.MANIFEST, _json(facts))
 
-    def charge(self, seconds: float) -> None:
-        self._spent += seconds
-        share = self._settings.time_budget
-        allowed = _FREE_SECONDS + share * (monotonic() - self._born)
-        if self._spent > allowed and self._settings.mode == "auto":
-            self._stop(f"recording took over {share:.0%} of its time (time_budget)")
+    def charge(self, seconds: float, allowance: Allowance | None = None) -> None:
+        if not (allowance or self._allowance).spend(seconds) and self._settings.mode == "auto":
+            self._stop(
+                f"recording took over {self._settings.time_budget:.0%} of its time (time_budget)"
+            )
 
     def stop_for(self, error: Exception) -> None:
         if isinstance(error, native.OverLimit):
@@ -235,7 +239,10 @@ class Recorder(Journal):
     @guarded
     def _keep_message(self, message: Message, arguments: tuple[Buffer, ...]) -> None:
         if self.on:
+            started = thread_time()
             self.writer.write(message, arguments)
+            if self.writer.messages:
+                self.charge(thread_time() - started, self._message_allowance)
 
     @guarded
     def _keep_ambient(self) -> None:
@@ -310,7 +317,7 @@ class Recorder(Journal):
 
     async def awaited_input[T](self, name: str, fetch: Callable[[], Awaitable[T]]) -> T:
         try:
-            value: T = await _unrecorded(fetch().__await__())
+            value: T = await Unjournalled(fetch())
         except Exception as error:
             self._keep_input(name, True, error, None)
             raise
@@ -497,19 +504,3 @@ def roots_of(
 
 def _json(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="replace")
-
-
-@types.coroutine
-def _unrecorded(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Awaits with no journal, while other tasks of the thread keep theirs."""
-    advance, argument = steps.send, None
-    while True:
-        try:
-            with journal_set_to(None):
-                awaited = advance(argument)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            advance, argument = steps.send, (yield awaited)
-        except BaseException as error:
-            advance, argument = steps.throw, error

@@ -5,11 +5,10 @@ again with every stop muted until the count reaches the goal. Edits made at a st
 """
 
 import contextlib
-import functools
 import io
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -74,7 +73,7 @@ class Rewinder(Listener):
         self._muting = contextlib.ExitStack()
         self._engine = engine.current()
         self._engine.stop_filter = self._may_stop
-        self._engine._stop = self._around_stops(self._engine._stop)  # type: ignore[method-assign]
+        self._engine.around_stops.append(self._around_stop)
         self._engine.pdb_commands.update(
             {"back": self.back, "rc": self.reverse_continue, "goto": self.goto},
             **{"reverse-continue": self.reverse_continue, "messages": self.messages},
@@ -143,15 +142,12 @@ class Rewinder(Listener):
         # The engine hears of a line after this module has already stopped at it.
         return not self._goal and self._stopped_at != (self._run.time, frame.f_lasti)
 
-    def _around_stops(self, stop: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(stop)
-        def stop_then_rewind(*args: Any, **kwargs: Any) -> None:
-            with journal_set_to(None):  # What the user evaluates must not use up the tape.
-                stop(*args, **kwargs)
-            if (self._next_goal or self._closing) and not self._run.player.unwinding:
-                self._unwind()
-
-        return stop_then_rewind
+    @contextlib.contextmanager
+    def _around_stop(self) -> Iterator[None]:
+        with journal_set_to(None):  # What the user evaluates must not use up the tape.
+            yield
+        if (self._next_goal or self._closing) and not self._run.player.unwinding:
+            self._unwind()
 
     def _unwind(self) -> None:
         self._run.player.unwinding = Halt

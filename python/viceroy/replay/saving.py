@@ -37,7 +37,7 @@ def save_trace(target: Any, path: str | os.PathLike[str] | None = None) -> str:
             f"a trace is of one actor, such as mesh.slice(gpus=3), and this is {given or 'none'}"
         )
     mesh = found[0]
-    saved = _save(mesh, mesh.ranks[0], {"patch": {}}, path and Path(path).absolute())
+    saved = _save(mesh, mesh.ranks[0], {"patch": {}}, Path(path).absolute() if path else None)
     if saved is None:
         raise RuntimeError(f"{mesh} has no recording: it has been stopped, or recording is off")
     return saved
@@ -48,9 +48,13 @@ def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> str 
     if connection.current().role == "proc":
         asked = services.ask_controller(save_failure, mesh, rank, moment, lane="replay")
         return asked.get(_SECONDS_TO_SAVE)  # type: ignore[no-any-return]
-    if moment is None:
+    (host,) = services.ask_agents(mesh.select([rank]), "procs", {})
+    if host.error is not None:
+        raise RuntimeError(f"the agent on {host.host} gave {host.error}")
+    (proc,) = host.value
+    if moment is None and proc["exit"] is None:
         return _save(mesh, rank, {"patch": {}}, None)
-    key = (mesh.id, rank, str(moment))
+    key, moment = (mesh.id, proc["pid"], str(moment)), moment or {"patch": {}}
     if not os.path.exists(_saved.get(key, "")) and (saved := _save(mesh, rank, moment, None)):
         _saved[key] = saved
     return _saved.get(key)

@@ -221,7 +221,7 @@ def _tap_environment() -> None:
             raise KeyError(name)
         return value
 
-    type(os.environ).__getitem__ = read  # type: ignore[method-assign,assignment]
+    type(os.environ).__getitem__ = read  # type: ignore[method-assign]
 
 
 def _names_one_variable(caller: FrameType) -> bool:

@@ -84,8 +84,8 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 def steps_taken(optimizer: Any) -> int:
     """By an optimizer that has just stepped, counting those before it was loaded if it does."""
-    step = next(iter(optimizer.state.values()), {}).get("step", 1)
-    return int(tensors.local(step))
+    state: Any = next(iter(optimizer.state.values()), None)
+    return int(tensors.local(state.get("step", 1))) if isinstance(state, dict) else 1
 
 
 def sample_of(optimizer: Any) -> digest.Digest:

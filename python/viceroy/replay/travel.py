@@ -101,7 +101,7 @@ class Traveller:
 
     def source(self, filename: str) -> str | None:
         found = self._plan.program.source(filename)
-        return found and found.text
+        return found.text if found else None
 
     def wait(self) -> stopped.Stopped | None:
         """Its next stop, or None if it ends instead."""

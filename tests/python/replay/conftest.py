@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import viceroy.replay
-from viceroy._runtime import sources
+from viceroy._runtime import connection, sources
 from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy.actor import this_host
 from viceroy.replay import settings
@@ -27,6 +27,7 @@ class Job:
         self.folder = root / "checkout"
         self.folder.mkdir()
         self._procs = []
+        connection.current()  # The agent must not start in a folder that is about to go.
         monkeypatch.chdir(self.folder)
         monkeypatch.syspath_prepend(self.folder)
         monkeypatch.setattr(settings, "_configured", None)

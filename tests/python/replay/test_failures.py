@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -186,6 +188,54 @@ def test_runs_the_cell_as_it_was_and_not_as_it_is(job):
     frame = result.frames[-1]
     assert (frame.label, frame.line) == (cell["label"], 6)
     assert frame.code == 'return {"ann": "hello"}[name]'
+
+
+SCRIPT = """
+import argparse, os, sys, time
+from helpers.sums import total
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--count", type=int)
+    stamp = total(parser.parse_args().count) + time.time() + int(os.environ["RANK"])
+    if os.environ["RANK"] == "1":
+        ENDING
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "ending", "error"),
+    [
+        (["train.py"], "sys.exit(stamp)", "the script exited with"),
+        (["-m", "train"], "os._exit(7)", "the process exited with status 7"),
+    ],
+)
+def test_a_script_or_a_module_run_as_ranks_keeps_its_arguments_and_imports(
+    job, target, ending, error
+):
+    (job.folder / "train.py").write_text(SCRIPT.replace("ENDING", ending))
+    (job.folder / "helpers").mkdir()
+    (job.folder / "helpers" / "sums.py").write_text("def total(n): return sum(range(n))")
+    command = [sys.executable, "-m", "viceroy", "run", "--nproc-per-node", "2", *target]
+    environment = os.environ | {"VICEROY_RECORD": f"directory={job.root}/traces"}
+    subprocess.run([*command, "--count", "5"], env=environment, capture_output=True, timeout=240)
+    (trace,) = (job.root / "traces").iterdir()
+    result = job.replay(trace)
+    assert result.outcome == "reproduced" and error in str(result.error), str(result)
+
+
+def test_an_actor_from_an_installed_package_has_its_clocks_recorded(job, monkeypatch):
+    package = job.root / "site-packages" / "installed_job"
+    package.mkdir(parents=True)
+    text = "import time" + CELL.replace("[name]", "[time.time()]")
+    (package / "__init__.py").write_text(text)
+    monkeypatch.syspath_prepend(package.parent)
+    error = job.error_of(job.spawn(__import__("installed_job").Greeter).greet.call_one("bob"))
+    result = job.replay(error.trace)
+    assert (result.outcome, str(result.error)) == ("reproduced", str(error.exception)), str(result)
 
 
 def test_a_segfault_is_reproduced_and_reported(job):

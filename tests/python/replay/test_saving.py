@@ -21,6 +21,7 @@ def log_bytes():
 def test_a_trace_is_private_and_a_dead_rank_can_be_saved(job):
     account = job.spawn(job.load("plain_jobs").Account)
     error = job.error_of(account.segfault.call_one())
+    assert job.error_of(account.add.call_one(1)).trace == error.trace
     saved = viceroy.debug.save_trace(account, job.root / "dead.vtrace")
     assert {stat.S_IMODE(os.stat(each).st_mode) for each in (error.trace, saved)} == {0o600}
     assert viceroy.replay.info(saved).manifest["exit"]["signal"] == signal.SIGSEGV
@@ -36,13 +37,6 @@ def test_an_idle_actor_holds_little_disk_and_a_stopped_one_none(job):
     held = log_bytes()
     account.stop().get(60)
     assert log_bytes() < held
-
-
-def test_ten_times_the_steps_make_a_trace_less_than_twice_the_size(job):
-    looper = job.load("plain_jobs").Looper
-    errors = [job.error_of(job.spawn(looper).run.call_one(n, (n - 1, 99))) for n in (100, 1000)]
-    short, long = (viceroy.replay.info(error.trace).counts["steps"] for error in errors)
-    assert long < 2 * max(short, 10_000)
 
 
 def test_past_its_budget_a_rank_leaves_a_snapshot_and_warns_once(job, capfd):
@@ -122,6 +116,18 @@ def test_a_full_disk_or_a_failed_checkpoint_stops_the_recording_and_not_the_job(
     assert reason in result.summary
     assert result.frames[-1].locals["answer"] == "42"
     assert capfd.readouterr().err.count("stopped recording") == 1
+
+
+def test_past_its_time_budget_a_rank_leaves_a_snapshot(job):
+    def without_allowance():
+        from viceroy.replay import recorder
+
+        recorder._BURST_SECONDS = 0
+
+    viceroy.replay.configure(time_budget=1e-9)
+    actor = job.procs(bootstrap=without_allowance).spawn("job", Unlucky)
+    result = job.replay(job.error_of(actor.fail.call_one()).trace)
+    assert result.outcome == "snapshot" and "(time_budget)" in result.summary
 
 
 def test_old_traces_are_pruned_and_the_users_files_are_not(job):

@@ -34,6 +34,7 @@ def trace(job):
 
 def where(traveller):
     stopped = traveller.wait()
+    assert stopped, str(traveller.result)
     return stopped.where()[0].line, stopped.eval("self.count")[0]
 
 
