@@ -22,8 +22,8 @@ _SET_IN_CODE = re.compile(rf"environ\s*(?:\[|\.setdefault\(|\.update\(\{{?)\s*['
 # Libraries that start no CUDA context and keep no thread across a fork, each with what in a
 # program shows that it will be needed. An optimizer imports Dynamo, which takes seconds.
 _SAFE_TO_PRELOAD = {
-    "numpy": r"\b(?:import|from)\s+numpy\b",
-    "torch": r"\b(?:import|from)\s+torch\b",
+    "numpy": r"\b(?:from +|import [\w., ]*\b)numpy\b",
+    "torch": r"\b(?:from +|import [\w., ]*\b)torch\b",
     "torch._dynamo": r"\btorch\.(?:optim|compile)\b|\bfrom\s+torch\s+import\b.*\boptim\b",
 }
 _HASH_SEED = str(int.from_bytes(os.urandom(4)))
