@@ -12,7 +12,7 @@ from typing import Any
 from viceroy._native.shape import describe_ranks
 from viceroy._runtime import pickling, sources, wire
 
-_OWN_FRAMES = (f"{sources.PACKAGE}/_runtime/", f"{sources.PACKAGE}/actor/")
+_OWN_FRAMES = tuple(f"{sources.PACKAGE}/{part}/" for part in ("_runtime", "actor", "spmd"))
 _MOST_GROUPS = 8
 
 

@@ -37,15 +37,18 @@ def run(arguments: list[str]) -> None:
         return
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     text = read(path)
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __annotations__={})
     main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
     exec(compile(text, path, "exec", dont_inherit=True), vars(main))
 
 
 def read(path: str) -> str:
     """A script's text, which from now on travels with its code."""
-    with tokenize.open(path) as file:
-        text = file.read()
+    try:
+        with tokenize.open(path) as file:
+            text = file.read()
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise SyntaxError(f"cannot decode {path}; save it as UTF-8: {error}") from None
     sources.register(path, text)
     return text
 

@@ -97,16 +97,19 @@ def _tell(owner: instance.Instance, failure: MeshFailure) -> None:
     if hook is unhandled_fault_hook:
         return hook(failure)
     # On a thread of its own, so that the hook may call and respawn actors.
-    threading.Thread(target=_run_hook, args=(hook, failure), name="viceroy-fault").start()
+    before = _faults.last_hook
+    thread = threading.Thread(target=_run_hook, args=(hook, failure, before), name="viceroy-fault")
+    thread.start()
+    _faults.last_hook = thread
 
 
-_one_hook_at_a_time = threading.Lock()
-
-
-def _run_hook(hook: Callable[[MeshFailure], None], failure: MeshFailure) -> None:
+def _run_hook(
+    hook: Callable[[MeshFailure], None], failure: MeshFailure, before: threading.Thread | None
+) -> None:
+    if before is not None:
+        before.join()
     try:
-        with _one_hook_at_a_time:
-            hook(failure)
+        hook(failure)
     except BaseException as error:
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
@@ -122,6 +125,8 @@ class _Faults:
         self.exiting = False
         self.explaining = 0
         self.unshown: list[MeshFailure] = []
+        self.last_hook: threading.Thread | None = None
+        """Runs the user's hook for the latest fault, once it has run for the earlier ones."""
         self.changed = threading.Condition()
         self.showing = threading.Lock()
 
@@ -196,10 +201,18 @@ def exiting() -> None:
     with _faults.changed:
         _faults.exiting = True
         _faults.changed.notify_all()
+    _wait_for_hooks()
     _show_unshown()
 
 
+def _wait_for_hooks() -> None:
+    """They decide the exit code."""
+    if _faults.last_hook is not None:
+        _faults.last_hook.join(_LAST_CHANCE)
+
+
 def exit_if_faulted() -> None:
+    _wait_for_hooks()
     if _faults.happened:
         for failure in _faults.unshown:
             output.report(0, f"Unhandled fault. {failure.report()}\n")

@@ -11,6 +11,7 @@ from viceroy._runtime.channel import Port, raised_as_is
 from viceroy._runtime.errors import RemoteFailure
 from viceroy._runtime.future import Future, Steps
 from viceroy._runtime.link import Heading, Link
+from viceroy._runtime.points import Point
 from viceroy._runtime.waiting import Gathered, Source
 from viceroy._runtime.wire import Payload, Reply
 from viceroy.actor._interface import Method
@@ -94,9 +95,11 @@ class Endpoint[R]:
 
     def _chosen(self) -> "Endpoint[R]":
         """A random rank. The user's random numbers are left alone."""
-        one = Slice(self._mesh._ranks[int.from_bytes(os.urandom(8)) % self._size], [], [])
-        mesh = self._mesh._reshaped((), one)
-        return Endpoint(mesh, self._callee.name, self._method, bool(self._ports))
+        point = Point(int.from_bytes(os.urandom(8)) % self._size, self._mesh.extent)
+        mesh = self._mesh._reshaped((), Slice(self._mesh._ranks[point.rank], [], []))
+        chosen: Endpoint[R] = Endpoint(mesh, self._callee.name, self._method, bool(self._ports))
+        chosen._heading = (*chosen._heading[:4], point.to_wire())
+        return chosen
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[R]]:
         """Calls every actor, for all their results."""
@@ -184,7 +187,7 @@ def send(
         raise TypeError(f"send takes an endpoint, such as mesh.step, not {endpoint!r}")
     chosen = endpoint if selection == "all" else endpoint._chosen()
     link, payload = chosen._pack(tuple(args), kwargs)
-    link.post(chosen._heading, payload, port and port._address)
+    link.post(chosen._heading, payload, None if port is None else port._address)
 
 
 class Accumulator[A, R]:

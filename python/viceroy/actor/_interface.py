@@ -48,7 +48,7 @@ class Method:
     def check(self, call: str, count: int, keywords: tuple[str, ...]) -> None:
         if self.parameters is not None:
             signature = inspect.Signature(
-                inspect.Parameter(name, kind, default=... if optional else inspect.Parameter.empty)  # type: ignore[arg-type,misc]
+                inspect.Parameter(name, kind, default=... if optional else inspect.Parameter.empty)  # type: ignore[arg-type]
                 for name, kind, optional in self.parameters
             )
             try:

@@ -107,7 +107,7 @@ class ProcMesh(Mesh):
         entry = ownership.entry_of(self._target, "respawn")
         dead = [rank for rank in self._as_target().ranks if rank in entry.down]
         restart_procs(entry, self._ranks)
-        waits = [self.initialized._as_steps()]
+        waits: list[Steps[Any]] = [self.initialized._as_steps()]
         for each in ownership.everything():
             if each.target.kind == "actors" and each.target.proc_mesh_id == self._target.id:
                 waits += [ready_again._as_steps() for ready_again in _actor_mesh.revive(each, dead)]

@@ -30,7 +30,7 @@ class Lease:
 
     def __init__(self, record: _Record) -> None:
         self._record = record
-        weakref.finalize(self, _released, record).atexit = False
+        weakref.finalize(self, _released, record).atexit = False  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._record.sent = True
@@ -50,7 +50,7 @@ def lease(target: Target) -> Lease | None:
 
 
 def _release_from_history(record: _Record) -> None:
-    """IPython keeps each value that it has shown. It gets a copy of the mesh that holds no lease."""
+    """IPython keeps each value that it has shown. It gets a copy that holds no lease."""
     ipython = sys.modules.get("IPython")
     if not (shell := ipython and ipython.get_ipython()):
         return

@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import signal
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,8 +147,10 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
     options.node_rank = number("node_rank", 0, 0, options.nodes - 1)
     options.master_addr = given.get("master_addr", given.get("local_addr", options.master_addr))
     options.master_port = number("master_port", 29500 if options.nodes > 1 else 0, 0, 65535)
-    if given.get("standalone", "0") != "0":
+    alone = options.nodes == 1 and not given.keys() & {"master_addr", "master_port"}
+    if alone or given.get("standalone", "0") != "0":
         options.master_addr, options.master_port = given.get("local_addr", "localhost"), 0
+        options.run_id = str(uuid.uuid4())
     options.run_id = given.get("rdzv_id", options.run_id)
     options.max_restarts = number("max_restarts", 0, 0)
     options.role = given.get("role", options.role)

@@ -48,6 +48,7 @@ class Rank(SPMDActor):
             "TORCHELASTIC_RUN_ID": options.run_id,
             "TORCHELASTIC_RESTART_COUNT": attempt,
             "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in options.signals),
             "TORCHELASTIC_USE_AGENT_STORE": False,
         }
         if options.virtual_local_rank:
@@ -102,9 +103,11 @@ def launch(options: Options) -> int:
         script.read(path)  # Its imports decide what the zygote preloads.
     # Every failure also reaches the call below, which reports it with its cause.
     viceroy.actor.unhandled_fault_hook = lambda failure: None
+    logs = _log_folder(options)
     for attempt in range(options.max_restarts + 1):
         procs = this_host().spawn_procs({"gpus": options.per_node}, name="workers")
-        _route_output(procs._target.id, options, attempt)
+        if logs or options.shown_ranks is not None:
+            _route_output(procs._target.id, options, Path(logs, f"attempt_{attempt}"))
         try:
             with _raising_at(options.signals):
                 _run_ranks(procs, options, attempt)
@@ -161,14 +164,20 @@ def _end(procs: ProcMesh, number: int, patience: float) -> None:
         procs.stop(timeout=0).get()
 
 
-def _route_output(mesh: int, options: Options, attempt: int) -> None:
+def _log_folder(options: Options) -> str:
+    """A new folder for this run, if --redirects or --tee needs one."""
+    if not any((*options.redirects.values(), *options.tee.values())):
+        return ""
+    parent = options.log_dir or tempfile.mkdtemp(prefix="torchelastic_")
+    os.makedirs(parent, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix=f"{options.run_id}_", dir=parent)
+    if not options.log_dir:
+        print(f"viceroy: the ranks' output goes to {folder}", file=sys.stderr)
+    return folder
+
+
+def _route_output(mesh: int, options: Options, folder: Path) -> None:
     """Writes the files that --redirects and --tee ask for, laid out as torchrun's are."""
-    if options.shown_ranks is None and not any(
-        (*options.redirects.values(), *options.tee.values())
-    ):
-        return
-    folder = Path(options.log_dir or tempfile.mkdtemp(prefix="torchelastic_"))
-    folder = folder / options.run_id / f"attempt_{attempt}"
 
     def write(rank: int, stream: int, text: bytes) -> bytes:
         teed = options.tee.get(rank, 0) & stream
