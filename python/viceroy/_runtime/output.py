@@ -33,7 +33,8 @@ logged_meshes: dict[int, "Target"] = {}
 
 def _write_to_standard_streams(_context: int, stream: str, text: str) -> None:
     file = getattr(sys, stream)
-    file.write(text)
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
     file.flush()
 
 

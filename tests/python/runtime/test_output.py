@@ -1,6 +1,7 @@
 """What ranks print, in a notebook and in a script; `%logs`, `viceroy logs` and `%%on`."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -154,6 +155,12 @@ def test_a_script_gets_all_output_unchanged(run_script):
     )
     assert sorted(done.stdout.splitlines()) == sorted([f"line {n}" for n in range(100_000)] * 3)
     assert done.stderr == ""
+
+
+def test_what_the_terminal_cannot_encode_is_escaped_not_lost(run_script):
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = run_script(SCRIPT + "    talkers.talk.choose('café\\n').get()", env=ascii_only)
+    assert done.stdout == "caf\\xe9\n"
 
 
 def test_logging_option_labels_and_folds(run_script):
