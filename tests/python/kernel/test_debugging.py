@@ -60,7 +60,13 @@ class Panel:
         return frame
 
     def move(self, command):
+        """Forgets the stops from before the move."""
+        events = self.kernel.events
+        events.clear()
         self.ask(command, threadId=self.thread)
+        self.kernel.wait_until(lambda: any(event["event"] == "continued" for event in events))
+        while events.pop(0)["event"] != "continued":
+            continue
 
     def children(self, parent):
         body = self.ask("variables", variablesReference=parent["variablesReference"])
@@ -212,7 +218,7 @@ def test_a_breakpoint_in_a_method_stops_the_ranks_as_one_thread(kernel, counters
 
 
 def test_a_breakpoint_set_before_its_cell_runs_stops_the_mesh_that_it_spawns(kernel, panel):
-    code = f"%time 1\n{ACTOR}counters.count.call().get()"
+    code = f"%time 1\n{ACTOR}counters.count.call().get()".replace("counters", "later")
     panel.break_at(code, 9)
     cell = kernel.start(code)
     assert panel.all_stopped()["line"] == 9
@@ -221,12 +227,12 @@ def test_a_breakpoint_set_before_its_cell_runs_stops_the_mesh_that_it_spawns(ker
 
 
 def test_the_panel_shows_a_stop_that_a_magic_asked_for(kernel, counters, panel):
-    kernel.run("%break Counter.count counters 1")
+    kernel.run("%break counters 1 Counter.count")
     cell = kernel.start("len(counters.count.call().get())")
     assert panel.stopped()[0]["name"] == "count [counters rank 1]"
     panel.move("continue")
     assert kernel.finish(cell).result == "3"
-    kernel.run("from viceroy import debug\nfor point in debug.breakpoints(): point.remove()")
+    kernel.run("%break --clear")
 
 
 def test_a_cell_stops_where_it_raises(kernel, panel):
