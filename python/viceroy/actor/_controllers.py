@@ -12,7 +12,7 @@ from viceroy.actor._proc_mesh import this_proc
 _by_name: dict[str, Any] = {}
 
 
-def get_or_spawn_controller(name: str, Class: type, /, *args: Any, **kwargs: Any) -> Future[Any]:
+def get_or_spawn_controller(name: str, Class: type, *args: Any, **kwargs: Any) -> Future[Any]:
     """The actor of this name, which is spawned if there is none yet. It works from any actor."""
     return services.ask_controller_as_actor(_get_or_spawn, name, Class, args, kwargs, lane="named")
 

@@ -32,7 +32,7 @@ class ProcMesh(Mesh):
     def _as_target(self) -> Target:
         return self._target.narrowed(self._ranks)
 
-    def spawn(self, name: str, Class: type, /, *args: Any, **kwargs: Any) -> Any:
+    def spawn(self, name: str, Class: type, *args: Any, **kwargs: Any) -> Any:
         """Starts `Class(*args, **kwargs)` on each proc, and returns their mesh at once."""
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name and then a class; the name was {name!r}")

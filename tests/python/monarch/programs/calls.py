@@ -1,8 +1,14 @@
 """Endpoints and their adverbs, futures, ports, and how an actor takes its messages."""
 
+import abc
 import asyncio
+import copy
+import dataclasses
+import functools
+import gc
 import logging
 import os
+import pickle
 import threading
 import warnings
 
@@ -239,6 +245,73 @@ check(lambda: spawn_class(get=sync_endpoint(), name=sync_endpoint(), _hidden=syn
 check(lambda: spawn_class(respawn=sync_endpoint()))
 check(lambda: concurrent_endpoint(function))
 check(lambda: concurrent_endpoint(async_endpoint()))
+
+
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return ["decorated", function(*args, **kwargs)]
+
+    return wrapper
+
+
+class Named(abc.ABC):
+    @abc.abstractmethod
+    def name(self): ...
+
+
+@dataclasses.dataclass
+class Fancy[T](Actor, Named):
+    value: int = 1
+
+    def name(self):
+        return "fancy"
+
+    @property
+    def broken(self):
+        raise KeyError("only an instance may read this")
+
+    @endpoint
+    @decorated
+    def inner(self, name, *rest, self_too=None, **options):
+        return self.value, name, rest, options
+
+    @endpoint
+    def generate(self):
+        return iter([1, 2])
+
+
+fancy = procs.slice(gpus=0).spawn("fancy", Fancy, value=3)
+check(lambda: fancy.inner.call_one("a", 1, endpoint=2, port=3).get())
+check(lambda: fancy.inner.call_one())
+check(lambda: list(fancy.generate.call_one().get()))
+check(lambda: procs.slice(gpus=0).spawn("alias", Fancy[str], 4).inner.call_one("b").get())
+check(lambda: procs.slice(gpus=0).spawn(name="keywords", Class=Fancy).inner.call_one("c").get())
+check(lambda: fancy.get(fancy.inner.call_one("d")))
+check(lambda: pickle.loads(pickle.dumps(other)).add.call_one(1).get())
+check(lambda: copy.copy(other).add.call_one(1).get())
+check(
+    lambda: on(one, lambda self, procs: procs.spawn("far", Sync).add.call(1).get().values(), procs)
+)
+check(lambda: on(one, lambda self, host: host.sizes, this_host()))
+check(lambda: on(one, lambda self, procs: procs.sizes, this_proc()))
+check(lambda: (bool(one), len(one), one.size(), str(one.extent), len({one, other})))
+
+
+@check
+def a_mesh_lives_on_unreferenced():
+    port, receiver = Channel.open()
+
+    def serve(self):
+        inner, requests = Channel.open()
+        port.send(inner)
+        port.send(requests.recv().get())
+
+    this_host().spawn_procs().spawn("server", Sync).run.broadcast(serve)
+    server = receiver.recv().get()
+    gc.collect()
+    server.send("alive")
+    return receiver.recv().get(60)
 
 
 @check
