@@ -3,7 +3,8 @@
 The difference is far below the noise between two runs of a training step, so it is measured where
 it can be seen: with one rank, on the buckets of the same model, in alternating blocks with and
 without. The watchdog's sampling is measured as its thread's CPU time. Their sum is then set against
-the step of two ranks, which is also timed both ways.
+the step of two ranks, which is also timed both ways. Times are CPU times, which other work on the
+machine disturbs least.
 """
 
 import multiprocessing
@@ -44,14 +45,14 @@ def set_hooks(hooked: bool) -> None:
 
 
 def alternate(action: Callable[[], object], repeats: int) -> tuple[float, float]:
-    """Median seconds without the hooks, and with them."""
+    """Median CPU seconds, of all threads, without the hooks and with them."""
     times: dict[bool, list[float]] = {False: [], True: []}
     for block in range(2 * BLOCKS):
         set_hooks(hooked := block % 4 in (1, 2))
         for _ in range(repeats):
-            start = time.perf_counter()
+            start = time.process_time()
             action()
-            times[hooked].append(time.perf_counter() - start)
+            times[hooked].append(time.process_time() - start)
     set_hooks(True)
     return statistics.median(times[False]), statistics.median(times[True])
 

@@ -182,6 +182,8 @@ class Holdups {
       for (const Nodes& side : by_activity(*job_, stuck)) {
         const Actor& actor = *side[0].actor;
         const bool everyone = side.size() == nodes.size() && side.size() > 1;
+        // One long call into C on every rank is a step of the program.
+        if (everyone && actor.thread.holds_gil && actor.seconds < kLongPatience) continue;
         const std::string since =
             actor.endpoint == "__init__"
                 ? cat(" not started after ", duration(actor.seconds), ":")

@@ -95,11 +95,11 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         uses_nccl="nccl" in backends and not events.server,
     )
 
-    def make() -> tuple[Any, Any]:
+    def make() -> Any:
         if events.server:
             return _make_without_peers(given)
         if not enforced:
-            return _torch_new_group(**given)  # type: ignore[no-any-return]
+            return _torch_new_group(**given)
         make_long = functools.partial(_torch_new_group, **{**given, "timeout": _LONG})
         if not group.uses_nccl:
             return _within_timeout(group, make_long)

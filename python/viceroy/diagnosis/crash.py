@@ -8,7 +8,7 @@ import signal
 from typing import NoReturn
 
 from viceroy._native import ledger as native
-from viceroy.diagnosis.sites import Owner, owner_of
+from viceroy.diagnosis.sites import PROC_ENTRY, Owner, owner_of
 
 _PYTHON_FRAME = r'  File "(.*)", line (\d+) in (.*)'
 _NATIVE_FRAME = r"(?:.*/)?([^/]+)\(([^+)]*)(\+0x[0-9a-f]+)?\) ?\[0x[0-9a-f]+\]"
@@ -35,6 +35,7 @@ def prepare(proc_directory: str | os.PathLike[str]) -> None:
         if faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
 
+    exit_with_frames.__module__, exit_with_frames.__qualname__ = "os", "_exit"  # For pickle.
     os._exit = exit_with_frames
     os.register_at_fork(after_in_child=leave_the_file)
 
@@ -55,5 +56,8 @@ def parse(report: str) -> tuple[list[tuple[str, int, str]], list[str]]:
         elif found := re.fullmatch(_NATIVE_FRAME, line):
             library, symbol, offset = found.groups()
             native_frames.append(f"{symbol} ({library})" if symbol else f"{library}{offset or ''}")
+    threads = [
+        frames[1:] if frames and frames[0][0] == PROC_ENTRY else frames for frames in threads
+    ]
     users = [t for t in threads if any(owner_of(file) is Owner.USER for file, _, _ in t)]
     return (users or threads)[-1], native_frames

@@ -218,13 +218,16 @@ class _Watched:
     def _holds_gil(self, stack: Json) -> bool:
         earlier = self._earlier.get(stack["tid"], {})
         held = stack["state"] == earlier.get("state") == "holding the GIL"
-        return held and _python(stack) == _python(earlier)
+        frames = _python(stack)
+        # Loading a large extension keeps the GIL for seconds, and is no fault.
+        loading = bool(frames) and frames[-1][0].startswith("<frozen importlib")
+        return held and not loading and frames == _python(earlier)
 
     def _describe(self, stack: Json) -> Json:
         earlier = self._earlier.get(stack["tid"])
         still = (
             earlier is not None
-            and stack["state"] != "running"
+            and stack["state"] not in ("running", "holding the GIL")
             and stack.get("sleeps") == earlier.get("sleeps", stack.get("sleeps"))
             and (stack["kind"] == "task" or _python(stack) == _python(earlier))
         )

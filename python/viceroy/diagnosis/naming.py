@@ -30,7 +30,7 @@ def name_procs(readings: dict[ProcId, Reading], asked: list[Target]) -> dict[Pro
             )
     actor_meshes = sorted(targets.actor_meshes(), key=lambda mesh: activity[mesh.id])
     whole = {mesh.id: mesh for mesh in targets.proc_meshes() + actor_meshes}
-    names = {}
+    names: dict[ProcId, Name] = {}
     for mesh in [*whole.values(), *(whole.get(target.id, target) for target in asked)]:
         names |= {proc: Name(mesh.name, rank) for proc, rank in procs_of(mesh).items()}
     return {proc: names.get(proc, Name("procs", proc[1])) for proc in readings}

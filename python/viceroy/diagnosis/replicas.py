@@ -82,7 +82,7 @@ def _find_model(expression: str, candidates: list[Any]) -> tuple[Any, bool]:
     """Looks in each actor, then in the frames of what it runs, where a script keeps its model."""
     error: Exception = LookupError("this proc has no actor")
     for instance in candidates:
-        scopes = [({}, {"self": instance.actor})]
+        scopes: list[tuple[Json, Json]] = [({}, {"self": instance.actor})]
         frame = sys._current_frames().get(instance.thread.ident)
         while frame is not None:
             if owner_of(frame.f_code.co_filename) is not Owner.PLUMBING:

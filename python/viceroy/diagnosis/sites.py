@@ -9,6 +9,7 @@ from viceroy.diagnosis.journal import Journal
 
 _VICEROY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+PROC_ENTRY = "<string>"  # The file of the outermost frame of a proc's main thread.
 _DEPTH = 3  # Enough to tell the callers of a shared helper apart.
 
 
@@ -56,6 +57,8 @@ class Sites:
             if owner is _PLUMBING:
                 pass
             elif owner is _USER:
+                if frame.f_back is None and frame.f_code.co_filename == PROC_ENTRY:
+                    break
                 users.append(frame)
                 if len(users) == depth:
                     break

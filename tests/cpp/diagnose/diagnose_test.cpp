@@ -225,6 +225,14 @@ TEST_F(DiagnoseTest, WaitingForACpuIsAFaultOnlyWhereOneRankAloneDoesIt) {
   EXPECT_TRUE(diagnose(job).empty());
 }
 
+TEST_F(DiagnoseTest, ALongCallIntoCOnEveryRankIsWorkUntilItIsVeryLong) {
+  make_mesh(4, false);
+  for (Proc& each : job.procs) each.actors[0].thread.holds_gil = true;
+  EXPECT_TRUE(diagnose(job).empty());
+  for (Proc& each : job.procs) each.actors[0].seconds = 100;
+  expect_first(Kind::stuck, {}, {"holding the GIL at train.py:20"});
+}
+
 TEST_F(DiagnoseTest, JitterAndOneLongStepAreNoStraggler) {
   for (const Rank size : {2, 3, 8, 64}) {
     for (unsigned seed = 0; seed < 20; ++seed) {

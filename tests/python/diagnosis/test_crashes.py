@@ -106,6 +106,18 @@ def test_peers_that_fail_because_a_rank_raised_are_not_named(world):
     assert isinstance(raised.value.exception, AssertionError)
 
 
+def test_a_rank_that_finishes_early_and_hangs_up_is_named_though_only_its_peers_fail(world):
+    def program(rank):
+        for _ in range(2 if rank == 2 else 3):
+            dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+
+    with pytest.raises(ActorError) as raised:
+        world(3).run.call(program).get()
+    assert raised.value.ranks == [2]
+    assert "Rank 2 has not entered all_reduce #3" in told(raised.value)
+
+
 def test_a_timeout_is_blamed_on_the_rank_that_never_came(world, tmp_path, monkeypatch):
     def program(rank):
         if rank != 1:

@@ -91,6 +91,20 @@ def test_a_chain_of_groups_is_followed_out_of_the_slice_that_was_asked_about(wor
     assert finding.victims == [0, 1, 3]
 
 
+def test_one_rank_prints_a_dtensor(world, expect):
+    def program(rank):
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+        weight = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (3,)), [Shard(0)])
+        weight.full_tensor()
+        if rank == 1:
+            print(weight.full_tensor())
+
+    ranks = world(3)
+    ranks.run.call(program)
+    expect(ranks, MISSING, [1], "Only rank 1 entered all_gather", "`print(weight.full_tensor())`")
+
+
 def test_ranks_that_meet_at_different_ports(world, expect):
     def program(rank):
         if rank == 2:

@@ -47,6 +47,14 @@ def test_reads_a_crash_report_that_is_cut_short_and_not_ascii():
     assert native == ["strlen (libc.so.6)", "_ctypes.so+0x91"]
 
 
+def test_of_all_threads_in_a_crash_report_the_users_is_chosen():
+    python, _ = crash.parse(
+        'Thread 0x2 (most recent call first):\n  File "/home/t.py", line 4 in train\n\n'
+        'Thread 0x1 (most recent call first):\n  File "<string>", line 1 in <module>\n'
+    )
+    assert python == [("/home/t.py", 4, "train")]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_finds_values_that_are_not_finite(dtype):
     tensor = torch.full((3, 100_000), torch.finfo(dtype).max / 1e6, dtype=dtype)
