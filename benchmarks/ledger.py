@@ -1,10 +1,10 @@
 """What the collective hooks and the ledger add to a DDP step.
 
-The difference is far below the noise between two runs of a training step, so it is measured where
-it can be seen: with one rank, on the buckets of the same model, in alternating blocks with and
-without. The watchdog's sampling is measured as its thread's CPU time. Their sum is then set against
-the step of two ranks, which is also timed both ways. Times are CPU times, which other work on the
-machine disturbs least.
+The difference is below the noise between two training steps, so it is timed where it arises: around
+the reduction of the model's buckets on one rank, with the hooks and without, in turn. Real work
+comes before each, since a hook that runs once a step finds the caches cold. The watchdog's sampling
+is its thread's CPU time. Both are set against the step of two ranks. All times are CPU times, which
+other work on the machine disturbs least.
 """
 
 import multiprocessing
@@ -25,8 +25,8 @@ from viceroy.collectives import operators
 from viceroy.diagnosis.journal import Journal
 from viceroy.diagnosis.ledger import Ledger
 
-MODELS = {"small": (64, 2), "medium": (256, 2)}  # Width and layers, for 8 sequences of 64 tokens.
-BLOCKS = 6
+MODELS = [(64, 2), (256, 2), (512, 4)]  # Width and layers, for 8 sequences of 64 tokens.
+PAIRS = 30
 
 
 class Buckets(collectives.Subscriber):
@@ -37,38 +37,44 @@ class Buckets(collectives.Subscriber):
         self.sizes.append(collective.inputs[0].numel())
 
 
-def set_hooks(hooked: bool) -> None:
-    operators._library._destroy()
-    operators._library = torch.library.Library("c10d", "IMPL")
-    if hooked:
-        operators.install()
+def transformer(width: int, layers: int) -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    return nn.TransformerEncoder(layer, layers), torch.randn(8, 64, width)
 
 
-def alternate(action: Callable[[], object], repeats: int) -> tuple[float, float]:
-    """Median CPU seconds, of all threads, without the hooks and with them."""
+def cpu_seconds(action: Callable[[], object]) -> float:
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
+def cost_of_hooks(size: int, alone: Any) -> float:
+    """Seconds that they add to one all_reduce of `size` elements."""
+    model, batch = transformer(64, 1)
+    bucket = torch.zeros(size)
     times: dict[bool, list[float]] = {False: [], True: []}
-    for block in range(2 * BLOCKS):
-        set_hooks(hooked := block % 4 in (1, 2))
-        for _ in range(repeats):
-            start = time.process_time()
-            action()
-            times[hooked].append(time.process_time() - start)
-    set_hooks(True)
-    return statistics.median(times[False]), statistics.median(times[True])
+    for hooked in [False, True] * PAIRS:
+        operators._library._destroy()
+        operators._library = torch.library.Library("c10d", "IMPL")
+        if hooked:
+            operators.install()
+        dist.all_reduce(bucket, group=alone)  # The first call after a registration is slower.
+        model(batch).sum().backward()
+        times[hooked].append(cpu_seconds(lambda: dist.all_reduce(bucket, group=alone)))
+    return statistics.median(times[True]) - statistics.median(times[False])
 
 
 def measure(width: int, layers: int, alone: Any) -> str:
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-    model = nn.parallel.DistributedDataParallel(nn.TransformerEncoder(layer, layers))
+    module, batch = transformer(width, layers)
+    model = nn.parallel.DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(8, 64, width)
 
     def step() -> None:
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
 
-    for _ in range(3):  # DDP settles on its buckets in the second.
+    for _ in range(2):  # DDP settles on its buckets in the second.
         step()
     collectives.subscribe(buckets := Buckets())
     step()
@@ -77,17 +83,12 @@ def measure(width: int, layers: int, alone: Any) -> str:
     (watchdog,) = (each for each in threading.enumerate() if each.name == "viceroy-watchdog")
     clock = time.pthread_getcpuclockid(watchdog.ident or 0)
     began, used = time.monotonic(), time.clock_gettime(clock)
-    bare_step, hooked_step = alternate(step, 3)
+    seconds = statistics.median(cpu_seconds(step) for _ in range(2048 // width))
     sampling = (time.clock_gettime(clock) - used) / (time.monotonic() - began)
-
-    tensors = [torch.zeros(size) for size in buckets.sizes]
-    bare, hooked = alternate(lambda: [dist.all_reduce(each, group=alone) for each in tensors], 25)
-    share = (hooked - bare) / bare_step + sampling
+    hooks = sum(cost_of_hooks(size, alone) for size in buckets.sizes)
     return (
-        f"{sum(buckets.sizes):,} parameters in {len(tensors)} buckets: "
-        f"{share:.2%} of a step of {bare_step * 1e3:.0f} ms "
-        f"(hooks {(hooked - bare) * 1e6:.0f} us, sampling {sampling:.2%}); "
-        f"whole steps with over without: {hooked_step / bare_step:.3f}"
+        f"| {sum(buckets.sizes):,} | {len(buckets.sizes)} | {seconds * 1e3:.0f} ms "
+        f"| {hooks * 1e3:.2f} ms | {sampling:.2%} | {hooks / seconds + sampling:.2%} |"
     )
 
 
@@ -97,10 +98,10 @@ def rank_main(rank: int, folder: str) -> None:
     collectives.subscribe(Ledger(Journal(f"{folder}/{rank}"), lambda what, timeout: None))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     alone = [dist.new_group([each]) for each in range(2)][rank]
-    for name, size in MODELS.items():
-        result = measure(*size, alone)
-        if rank == 0:
-            print(f"ledger, {name} transformer, {result}", flush=True)
+    rows = [measure(*size, alone) for size in MODELS]
+    if rank == 0:
+        heading = "| Parameters | Buckets | Step | Hooks | Sampling | Share of the step |"
+        print(heading, "|---|---|---|---|---|---|", *rows, sep="\n", flush=True)
     dist.barrier()
 
 

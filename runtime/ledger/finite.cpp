@@ -5,7 +5,8 @@
 
 namespace viceroy::ledger {
 namespace {
-constexpr std::size_t kBlock = 1024;
+constexpr std::size_t kBlock = 256;
+constexpr std::size_t kBlocks = 64;
 
 /// With the sign removed, the bits of a number order as finite < infinity < NaN.
 template <typename Bits>
@@ -24,9 +25,8 @@ Finiteness scan_bits(const void* data, std::size_t count, Bits infinity) {
   if (count <= kMostScanned) {
     read(0, count);
   } else {
-    constexpr std::size_t blocks = kMostScanned / kBlock;
-    for (std::size_t block = 0; block < blocks; ++block)
-      read((count - kBlock) * block / (blocks - 1), kBlock);
+    for (std::size_t block = 0; block < kBlocks; ++block)
+      read((count - kBlock) * block / (kBlocks - 1), kBlock);
   }
   if (passed != 0) return Finiteness::nan;
   return reached != 0 ? Finiteness::infinite : Finiteness::finite;

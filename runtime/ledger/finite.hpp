@@ -6,7 +6,7 @@ namespace viceroy::ledger {
 enum class Format : std::uint8_t { float16, bfloat16, float32, float64 };
 enum class Finiteness : std::uint8_t { finite, infinite, nan };
 
-/// Up to this many elements are all read. Of more, this many are, in blocks spread evenly: a loss
+/// Up to this many elements are all read. Of more, only blocks spread evenly are: a loss
 /// that is not finite spoils nearly every gradient, and the cost must not grow with the model.
 constexpr std::size_t kMostScanned = 65536;
 

@@ -17,8 +17,8 @@ from viceroy.debug import pauses
 if TYPE_CHECKING:
     from viceroy.collectives.completion import Flight
 
-_TICK = 0.047  # Seconds. Not round, so that sampling does not fall in step with the program.
-_TICKS_BEFORE_REST = 1200
+_TICK = 0.061  # Seconds. Not round, so that sampling does not fall in step with the program.
+_TICKS_BEFORE_REST = 1000
 _UNUSED_TAG = 2**30
 
 _flights: dict["Flight", None] = {}
