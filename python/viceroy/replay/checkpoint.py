@@ -70,7 +70,7 @@ def _saved_attributes(value: Any) -> dict[str, Any]:
         if not (name.startswith("__") or (name.startswith("_") and "hook" in name))
     ]
     if is_module(value) and all(
-        cls.__module__.startswith("torch.") for cls in type(value).__mro__[:-1]
+        cls.__module__.startswith(("torch.", "abc", "typing")) for cls in type(value).__mro__[:-1]
     ):
         return {
             name: item
@@ -95,6 +95,11 @@ def _state_of(value: Any, role: Role) -> Any:
         with contextlib.suppress(OSError, ValueError):  # Closed, a pipe, or amid iteration.
             return value.tell() if value.readable() else None
     return None
+
+
+def kind_of(value: Any) -> str:
+    """If the head made an object of the same kind, a replay can make do with that one."""
+    return str(value.__qualname__ if role_of(value) is Role.FRAME else type(value).__name__)
 
 
 class _Unpicklable(Exception):
@@ -153,12 +158,16 @@ class _Pickler(values.Pickler):
     def _lose(self, value: Any) -> Any:
         if type(value) is type(threading.Lock()) and not value.locked():
             return _new_lock, ()
-        name = type(value).__name__
-        self.lost.add(
-            getattr(value, "__qualname__", name) if role_of(value) is Role.FRAME else name
-        )
+        self.lost.add(kind_of(value))
         frame = frames.suspended_frame(value)
-        return Lost, (name,), frame and frames.capture(frame), None, None, _set_frame
+        return (
+            Lost,
+            (type(value).__name__,),
+            frame and frames.capture(frame),
+            None,
+            None,
+            _set_frame,
+        )
 
 
 def write(anchors: Anchors, running: list[FrameType]) -> tuple[bytes, Sequence[Buffer], set[str]]:

@@ -17,7 +17,9 @@ from types import FrameType
 from typing import Any
 
 from viceroy._native import node
+from viceroy.collectives import Collective
 from viceroy.replay import records
+from viceroy.replay.nonfinite import PeerWatcher, Tracker
 from viceroy.replay.player import Listener
 from viceroy.replay.result import Message, Result
 from viceroy.replay.stage import Request, Stage
@@ -28,14 +30,15 @@ STATUS = struct.Struct("<Q?Q200p")
 
 
 class _Reporter(Listener):
+    stage: Stage
+    tracker: PeerWatcher
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         with open(scratch / "status", "r+b") as file:
             self._status = mmap.mmap(file.fileno(), STATUS.size)
         self._message = Message(0, "__init__")
         self._events = (0, False)
-        self.stage: Stage | None = None
-        self.tracker: Any = None
 
     def _publish(self) -> None:
         message = self._message
@@ -50,14 +53,16 @@ class _Reporter(Listener):
         self._publish()
 
     def served(self, kind: str, name: str, value: Any) -> None:
-        if self.tracker:
-            self.tracker.served(kind, name, value)
+        self.tracker.served(kind, name, value)
+
+    def contributing(self, collective: Collective) -> None:
+        self.tracker.contributing(collective)
 
     def ended(self, result: Result, frame: FrameType | None, error: BaseException | None) -> None:
-        result.notes += self.stage.notes() if self.stage else []
-        if self.tracker:
-            result.non_finite = self.tracker.latest
-            result.notes += ["the replay met no NaN and no infinity"] * (not result.non_finite)
+        result.notes += self.stage.notes()
+        result.non_finite = self.tracker.latest
+        if isinstance(self.tracker, Tracker) and not result.non_finite:
+            result.notes.append("the replay met no NaN and no infinity")
         self.leave(result.to_json())
 
     def leave(self, answer: dict[str, Any]) -> None:
@@ -79,10 +84,7 @@ def main(scratch: Path, parent: int) -> None:
     try:
         reporter.stage = stage = Stage(request)
         player = stage.prepare(reporter)
-        if request.find_nan:
-            from viceroy.replay.nonfinite import Tracker
-
-            reporter.tracker = Tracker(player)
+        reporter.tracker = (Tracker if request.find_nan else PeerWatcher)(player)
         stage.run(player)
     except TraceError as error:
         reporter.leave({"refusal": str(error)})

@@ -11,7 +11,7 @@ from typing import Any
 from viceroy._runtime import sources
 from viceroy.replay import digest, tensors
 from viceroy.replay.anchors import attributes, is_module
-from viceroy.replay.owncode import is_own_class, own_file
+from viceroy.replay.owncode import is_own_class, own_file, own_frames
 from viceroy.replay.redaction import Secrets
 
 _MOST_FRAMES = 50
@@ -104,6 +104,6 @@ def describe(
     }, digests
 
 
-def current_frames(frame: FrameType | None = None) -> list[dict[str, Any]]:
-    stack = reversed(list(traceback.walk_stack(frame or sys._getframe())))
+def current_frames() -> list[dict[str, Any]]:
+    stack = [(frame, frame.f_lineno) for frame in own_frames(sys._getframe())]
     return describe_frames(stack, Secrets())[0]

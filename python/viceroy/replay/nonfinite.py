@@ -61,22 +61,54 @@ def _storage(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-class Tracker:
+class PeerWatcher:
+    """Notes the first NaN that a collective brings. It is cheap, and every replay has one."""
+
     def __init__(self, player: Player) -> None:
         self._player = player
-        self._origins: dict[int, Origin | None] = {}  # By storage. None if on purpose.
-        self._outside: Origin | None = None  # The latest that is in a float or an array.
-        self._unexplained = ("unknown", "a non-finite value came from outside torch's operators")
-        self._contributed: Origin | None = None
-        self._modes = ExitStack()
+        self._gave_one = False
         self.latest: Origin | None = None
-        hooks.when_imported("torch", self._watch_torch)
-        hooks.when_imported("numpy", self._watch_numpy)
 
     def _origin(self, kind: str, text: str, ranks: list[int] | None = None) -> Origin:
         player = self._player
         frame = None if kind in ("message", "checkpoint") else player.here()
         return Origin(kind, text, player.message, player.progress.step, frame, ranks or [])
+
+    def contributing(self, collective: Collective) -> None:
+        self._gave_one = self._gave_one or "NaN" in map(_flaw, collective.inputs)
+
+    def served(self, kind: str, name: str, value: Any) -> None:
+        if kind == "collective" and not (self.latest or self._gave_one):
+            for tensor in value.outputs:
+                if _flaw(tensor) == "NaN":
+                    self.latest = self._from_peers(name, value, tensor)
+
+    def _from_peers(self, name: str, collective: Collective, output: Any) -> Origin:
+        fed = {
+            int(rank): first.get("place")
+            for rank, first in self._player.tape.manifest.get("peers_non_finite", {}).items()
+            if (first["group"], first["sequence"]) == (collective.group.name, collective.sequence)
+        }
+        if collective.operation == "recv" and collective.peer is not None:
+            fed = {collective.peer: None}
+        text, ranks = f"{_flaw(output)} came from a peer through {name}", sorted(fed)
+        if ranks:
+            text += f", fed by {describe_ranks(ranks)}"
+            if place := fed[ranks[0]]:
+                text += f" at {place['label']}, line {place['line']}"
+        return self._origin("collective", text, ranks)
+
+
+class Tracker(PeerWatcher):
+    def __init__(self, player: Player) -> None:
+        super().__init__(player)
+        self._origins: dict[int, Origin | None] = {}  # By storage. None if on purpose.
+        self._outside: Origin | None = None  # The latest that is in a float or an array.
+        self._unexplained = ("unknown", "a non-finite value came from outside torch's operators")
+        self._contributed: Origin | None = None
+        self._modes = ExitStack()
+        hooks.when_imported("torch", self._watch_torch)
+        hooks.when_imported("numpy", self._watch_numpy)
 
     def _mark(self, values: list[Any], origin: Origin | None) -> None:
         for value in values:
@@ -108,41 +140,15 @@ class Tracker:
                 "a NaN was already in the checkpoint at which the trace resumes",
             )
         elif kind == "collective":
-            self._served_collective(name, value)
+            if flawed := [tensor for tensor in value.outputs if _flaw(tensor)]:
+                self._mark(flawed, self._contributed or self._from_peers(name, value, flawed[0]))
         elif flawed := [leaf for leaf in _leaves(value) if _flaw(leaf)]:
             source = {"message": "the message's arguments", "batch": "a DataLoader batch"}
             text = f"{_flaw(flawed[0])} came in {source.get(kind, name)}"
             self._mark(flawed, self._origin(kind, text))
 
-    def _served_collective(self, name: str, collective: Collective) -> None:
-        if name == "contributing":
-            self._contributed = self._inherited(collective.inputs)[1]
-        elif flawed := [tensor for tensor in collective.outputs if _flaw(tensor)]:
-            ranks, blame = self._feeders(collective)
-            text = f"{_flaw(flawed[0])} came from a peer through {name}{blame}"
-            self._mark(flawed, self._contributed or self._origin("collective", text, ranks))
-
-    def _feeders(self, collective: Collective) -> tuple[list[int], str]:
-        peers = self._player.tape.manifest.get("peers_non_finite", {})
-        key = (collective.group.name, collective.sequence)
-        fed = {
-            int(rank): first
-            for rank, first in peers.items()
-            if (first["group"], first["sequence"]) == key
-        }
-        if not fed:
-            known = collective.peer is not None and collective.operation in (
-                "recv",
-                "broadcast",
-                "scatter",
-            )
-            return (
-                ([collective.peer or 0], f", sent by rank {collective.peer}") if known else ([], "")
-            )
-        ranks = sorted(fed)
-        place = fed[ranks[0]].get("place")
-        where = f" at {place['label']}, line {place['line']}" if place else ""
-        return ranks, f", fed by {describe_ranks(ranks)}{where}"
+    def contributing(self, collective: Collective) -> None:
+        self._contributed = self._inherited(collective.inputs)[1]
 
     def _watch_numpy(self, numpy: Any) -> None:
         def noted(what: str, flags: int) -> None:

@@ -21,6 +21,7 @@ _LIBRARIES = (
 )
 _MACHINERY = (_VICEROY, "<frozen ")
 
+_DISPATCHER = f"{_VICEROY}_runtime/dispatch.py"
 _DEBUGGER = ("<debugger>", "<condition>", "<log message>")
 #: Viceroy's code that runs as an actor, to start a script. Its inputs are recorded too.
 RANK_STARTERS = frozenset({f"{_VICEROY}spmd/__init__.py", f"{_VICEROY}_runtime/script.py"})
@@ -89,7 +90,8 @@ def is_machinery(filename: str) -> bool:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
+    """A frame and its callers, as far as the dispatcher that runs the actor."""
+    while frame is not None and frame.f_code.co_filename != _DISPATCHER:
         yield frame
         frame = frame.f_back
 

@@ -61,6 +61,9 @@ class Listener:
     def advanced(self, tape: Tape) -> None:
         """An event has been replayed."""
 
+    def contributing(self, collective: Collective) -> None:
+        """Its inputs are about to be overwritten by its result."""
+
     def served(self, kind: str, name: str, value: Any) -> None:
         """The actor is being given a "message", "batch", "input", "collective" or "checkpoint"."""
 
@@ -415,7 +418,9 @@ class Player(Journal, Server):
         from viceroy.replay import training
 
         signature = training.signature(collective)
-        number, _, contribution = self._expect(records.COLLECTIVE, signature, 1, signature)[:3]
+        fields = self._expect(records.COLLECTIVE, signature, 1, signature)
+        number, _, contribution, sequence = fields[:4]
+        collective.sequence = int(sequence)  # As the peers counted, with those in any gap.
         self.progress.collectives = int(number)
         pairs = zip(digest.decode(contribution), training.contribution(collective), strict=False)
         for expected, got in pairs:
@@ -430,7 +435,7 @@ class Player(Journal, Server):
         if self._served_error is not None:
             raise self._served_error
         with journal_set_to(None):
-            self.listener.served("collective", "contributing", collective)
+            self.listener.contributing(collective)
             for output, data in zip(collective.outputs, result[2:], strict=True):
                 tensors.fill(output, data)
             self.listener.served("collective", signature, collective)

@@ -376,7 +376,13 @@ class Recorder(Journal):
         if not self._had_non_finite and not all(map(digest.is_finite, contribution)):
             self._note_non_finite(collective)
         signature = training.signature(collective).encode()
-        self._append(records.COLLECTIVE, b"%d" % number, signature, digest.encode(contribution))
+        self._append(
+            records.COLLECTIVE,
+            b"%d" % number,
+            signature,
+            digest.encode(contribution),
+            b"%d" % collective.sequence,
+        )
         self._unfinished[number] = None
         collective.notes[Journal] = functools.partial(self._take_result, number)
 

@@ -57,7 +57,7 @@ class Retention:
         self, log: Log, budget: int, scrub: Callable[[bytes], bytes], progress: Progress
     ) -> None:
         self._log, self._scrub, self._progress = log, scrub, progress
-        self._largest_stretch = budget // 8
+        self._budget, self._largest_stretch = budget, budget // 8
         self._anchors: Anchors | None = None
         self._position: tuple[Any, ...] = ()  # Where the head ends; () between messages.
         self._structure: Any = None
@@ -99,6 +99,7 @@ class Retention:
         self._log.append(records.ANCHORS, pickle.dumps(anchors.paths, 5))
         self._anchors, self._position = anchors, position
         self._structure = self._structure_of(anchors)
+        self._lost |= {checkpoint.kind_of(value) for _, _, value in anchors.alive()}
         self._head_parts += 1
         return True
 
@@ -143,6 +144,9 @@ class Retention:
             self._log.drop_part(self._rolling.pop(0))
         self._log.append(records.CHECKPOINT, header, self._scrub(data), *buffers)
         self._size = self._log.offset()
+        needed = self._size + 2 * self._largest_stretch
+        while self._rolling and self._log.reserved() + needed > self._budget:
+            self._log.drop_part(self._rolling.pop(0))  # One stretch is better than none.
         self.start = Mark(units, self._size, monotonic())
         # The lesser of the last two, since a first import or a garbage collection is no guide.
         cost = thread_time() - started

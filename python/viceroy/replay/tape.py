@@ -23,7 +23,7 @@ _FEWEST_FIELDS = {
     records.RETURN: 1,
     records.SEND: 2,
     records.INPUT: 4,
-    records.COLLECTIVE: 3,
+    records.COLLECTIVE: 4,
     records.STEP: 1,
     records.RESUME: 1,
     records.ANCHORS: 1,

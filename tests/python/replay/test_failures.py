@@ -317,6 +317,25 @@ def test_an_input_from_another_thread_is_a_divergence_with_its_place(job, tells,
     assert job.command(error.trace).returncode == 3
 
 
+def test_a_trace_from_another_cpu_is_compared_within_a_tolerance_and_says_so(job, monkeypatch):
+    error = job.error_of(job.spawn(job.load("plain_jobs").Noisy).compute.call_one(1.0))
+    monkeypatch.setenv("ROUNDING", "1e-6")
+    assert job.replay(error.trace).outcome == "diverged"
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    result = job.replay(error.trace)
+    assert result.outcome == "reproduced", str(result)
+    assert "compared to within 0.001: the trace is from another kind of CPU" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("scale", "text"),
+    [("nan", "NaN came in the message's arguments"), ("1.7e308", "NumPy met overflow")],
+)
+def test_finds_a_non_finite_value_from_a_message_or_from_numpy(job, scale, text):
+    error = job.error_of(job.spawn(job.load("plain_jobs").Noisy).compute.call_one(float(scale)))
+    assert job.replay(error.trace, find_nan=True).non_finite.text == text
+
+
 @pytest.fixture
 def server():
     """Its port, and how many have connected."""

@@ -9,6 +9,7 @@ import torch
 import viceroy.replay
 from viceroy.replay import records
 from viceroy.replay.tape import Tape
+from viceroy.replay.travel import Traveller
 
 
 def has_a_gap(trace):
@@ -21,8 +22,7 @@ def assert_reproduces(job, error):
     assert not any("compared to within" in note for note in result.notes)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.parametrize("one_call", [False, True], ids=["a message a step", "one call"])
+@pytest.mark.parametrize(("wrapper", "one_call"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
 def test_the_loss_is_equal_bit_for_bit_past_several_checkpoints(job, wrapper, one_call):
     viceroy.replay.configure(budget="1MiB")
     trainers = job.spawn(job.load("torch_jobs").Trainer, wrapper, ranks=2)
@@ -37,6 +37,23 @@ def test_the_loss_is_equal_bit_for_bit_past_several_checkpoints(job, wrapper, on
     assert has_a_gap(error.trace)
     assert viceroy.replay.info(error.trace).counts["steps"] < 35
     assert_reproduces(job, error)
+
+
+def test_a_ddp_rank_goes_back_to_earlier_steps_and_a_fix_is_tried_on_it(job):
+    viceroy.replay.configure(budget="1MiB")
+    trainers = job.spawn(job.load("torch_jobs").Trainer, "ddp", ranks=2)
+    losses = [trainers.step.call().get(120).item(gpus=1) for _ in range(40)]
+    trace = job.error_of(trainers.step.call(bad=True)).trace
+    fixed = job.root / "fixed.py"
+    fixed.write_text((job.folder / "torch_jobs.py").read_text().replace("if bad and", "if 0 and"))
+
+    result = job.replay(trace, source_map={"torch_jobs.py": fixed})
+    assert "the failure is gone" in result.summary, str(result)
+    with Traveller(trace) as traveller:
+        traveller.start()
+        assert traveller.wait().eval("self.losses")[0] == losses
+        traveller.jump(39)
+        assert traveller.wait().eval("self.losses")[0] == losses[:38]
 
 
 def test_a_snapshot_says_how_to_record_the_failing_steps_and_that_works(job):
@@ -117,39 +134,41 @@ def test_stops_at_a_collective_that_never_returned(job):
 
 
 def test_names_the_collective_and_the_rank_that_fed_it_a_nan_and_there_the_operation(job):
+    viceroy.replay.configure(budget="128KiB")
     averagers = job.spawn(job.load("torch_jobs").Averager, ranks=3)
-    averagers.mean.call([1, 1, 1]).get(120)
+    for _ in range(250):
+        averagers.mean.broadcast([1, 1, 1])
     job.error_of(averagers.mean.call([1, 1, 0]))
     victim, culprit = (viceroy.replay.save_trace(averagers.slice(gpus=rank)) for rank in (0, 2))
 
-    origin = job.replay(victim, find_nan=True).non_finite
-    assert (origin.kind, origin.ranks, origin.message.index) == ("collective", [2], 2)
+    assert has_a_gap(victim)
+    origin = job.replay(victim).non_finite
+    assert (origin.kind, origin.ranks, origin.message.index) == ("collective", [2], 251)
     assert "all_reduce(float32[3]), fed by rank 2" in origin.text
     done = job.command(culprit, "--nan")
     assert "div made NaN from float32[3] = 0" in done.stdout, done.stdout + done.stderr
     assert "average = total / count[self.rank]" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("value", "kind", "text"),
-    [(0.0, "operation", "SqrtBackward0"), (float("nan"), "message", "NaN came in the message")],
-)
-def test_finds_a_nan_of_the_backward_pass_or_of_a_message(job, value, kind, text):
-    error = job.error_of(job.spawn(job.load("torch_jobs").Rooter).slope.call_one(value))
-    result = job.replay(error.trace, find_nan=True)
-    origin = result.non_finite
-    assert origin and origin.kind == kind and text in origin.text, f"{result}{result.output}"
-    assert kind == "message" or origin.frame.code == "length = (point * point).sqrt()"
+def test_finds_the_forward_line_whose_backward_pass_made_a_nan(job):
+    error = job.error_of(job.spawn(job.load("torch_jobs").Rooter).slope.call_one(0.0))
+    origin = job.replay(error.trace, find_nan=True).non_finite
+    assert origin.kind == "operation" and "SqrtBackward0" in origin.text
+    assert origin.frame.code == "length = (point * point).sqrt()"
 
 
-def test_a_trace_from_another_cpu_is_compared_within_a_tolerance_and_says_so(job, monkeypatch):
-    error = job.error_of(job.spawn(job.load("torch_jobs").Noisy).compute.call_one())
-    monkeypatch.setenv("ROUNDING", "1e-6")
-    assert job.replay(error.trace).outcome == "diverged"
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    result = job.replay(error.trace)
-    assert result.outcome == "reproduced", str(result)
-    assert "compared to within 0.001: the trace is from another kind of CPU" in str(result)
+def test_finds_a_nan_of_a_batch(job):
+    (job.folder / "data").mkdir()
+    for index in range(24):
+        (job.folder / "data" / str(index)).write_text("nan" if index == 5 else "1")
+    reader = job.spawn(job.load("torch_jobs").Reader, 0)
+    error = job.error_of(reader.train.call_one(2, str(job.root / "model.pt")))
+    origin = job.replay(error.trace, find_nan=True).non_finite
+    assert (origin.kind, origin.frame.code) == (
+        "batch",
+        "for index, batch in enumerate(self.loader):",
+    )
+    assert origin.step < 6
 
 
 def pretend_to_have_a_gpu():

@@ -192,3 +192,14 @@ class Writer(Actor):
         if native:
             ctypes.CDLL(None).creat(f"{folder}/native".encode(), 0o600)
         raise RuntimeError(Path(folder, "checkpoint").read_text())
+
+
+class Noisy(Actor):
+    @endpoint
+    def compute(self, scale):
+        """Stands for kernels that round differently on another machine."""
+        import numpy
+
+        rounding = float(os.environb.get(b"ROUNDING", 0))
+        values = numpy.linspace(0, 1, 100) * scale * (1 + rounding)
+        raise ValueError(f"{values.sum():.9f}")

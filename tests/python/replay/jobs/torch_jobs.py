@@ -1,6 +1,5 @@
 """Small training jobs with real bugs."""
 
-import os
 import threading
 
 import torch
@@ -122,15 +121,6 @@ class Rooter(Actor):
         length = (point * point).sqrt()
         length.sum().backward()
         assert point.grad.isfinite().all()
-
-
-class Noisy(Actor):
-    @endpoint
-    def compute(self):
-        """Stands for kernels that round differently on another machine."""
-        rounding = float(os.environb.get(b"ROUNDING", 0))
-        value = torch.linspace(0, 1, 100).exp() * (1 + rounding)
-        raise ValueError(f"{value.sum().item():.9f}")
 
 
 class OnDevice(Actor):
