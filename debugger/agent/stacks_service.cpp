@@ -68,6 +68,7 @@ class Looks {
 
   void look() {
     std::vector<pid_t> pids;
+    pids.reserve(subjects_.size());
     for (const Subject& subject : subjects_) pids.push_back(subject.pid);
     std::vector<ProcStacks> procs = read_procs(pids, options_);
     for (std::size_t index = 0; index < procs.size(); ++index) add(subjects_[index], procs[index]);

@@ -51,7 +51,7 @@ class CPython {
   Frame describe(const Position& position);
   /// Whether the instruction only jumps, and so cannot be in the middle of a native call.
   bool jumps(const Position& position);
-  /// A function's bound variables. Empty for a module or a class body.
+  /// A frame's bound variables. For a script's top level, its globals other than definitions.
   std::vector<std::pair<std::string, Address>> variables(const Position& position);
 
   struct Task {

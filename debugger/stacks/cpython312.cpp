@@ -24,6 +24,7 @@ static_assert(PY_MAJOR_VERSION == 3 && PY_MINOR_VERSION == 12,
 namespace viceroy::stacks {
 namespace {
 constexpr std::size_t most_links = 1 << 20;  // More means that a torn read has made a cycle.
+constexpr std::size_t most_globals = 200;
 constexpr std::size_t word = sizeof(Address);
 
 Address address(const void* remote) { return reinterpret_cast<Address>(remote); }
@@ -196,7 +197,18 @@ bool CPython::jumps(const Position& position) {
 std::vector<std::pair<std::string, Address>> CPython::variables(const Position& position) {
   std::vector<std::pair<std::string, Address>> found;
   const auto code = memory_.get<PyCodeObject>(position.code);
-  if (!(code.co_flags & CO_OPTIMIZED)) return found;
+  if (!(code.co_flags & CO_OPTIMIZED)) {
+    const Address names = pointer(position.frame + offsetof(_PyInterpreterFrame, f_locals));
+    if (!names || !(flags_of(names) & Py_TPFLAGS_DICT_SUBCLASS)) return found;
+    for (const auto& [key, value] : items(names, most_globals)) {
+      if (!(flags_of(key) & Py_TPFLAGS_UNICODE_SUBCLASS)) continue;
+      const std::string name = text(key), type = type_name(value);
+      const bool definition = type == "module" || type.find("function") != std::string::npos ||
+                              (flags_of(value) & Py_TPFLAGS_TYPE_SUBCLASS);
+      if (!definition && !name.starts_with("__")) found.emplace_back(name, value);
+    }
+    return found;
+  }
   const std::string kinds = bytes(address(code.co_localspluskinds));
   const auto names = elements(address(code.co_localsplusnames), kinds.size());
   const Address slots = position.frame + offsetof(_PyInterpreterFrame, localsplus);

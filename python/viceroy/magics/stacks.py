@@ -8,7 +8,7 @@ from IPython.core.magic_arguments import MagicArgumentParser
 
 def register(shell: Any) -> None:
     parser = MagicArgumentParser(
-        "%stacks", description="Groups ranks by what they are doing, smallest group first."
+        "stacks", description="Groups ranks by what they are doing, smallest group first."
     )
     parser.add_argument("target", nargs="*", help="such as: trainers, trainers 0:8:2")
     parser.add_argument("-n", "--native", action="store_true", help="add C and C++ frames")

@@ -13,7 +13,7 @@ def register(shell: Any) -> None:
     live: list[LiveView] = []
 
     parser = MagicArgumentParser(
-        "%top",
+        "top",
         description="Shows each rank's state, endpoint, queue, CPU, memory and GPU. The view "
         "keeps updating while other cells run, until the next one is shown.",
     )

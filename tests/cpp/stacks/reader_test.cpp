@@ -156,26 +156,22 @@ TEST(Reader, TellsKeepingTheGilFromRunningPython) {
   }
 }
 
-TEST(Reader, ReadsDeepRecursion) {
-  const Child child(R"(
-sys.setrecursionlimit(20_000)
-def bottom(): os.read(0, 1)
-def down(n): down(n - 1) if n > 1 else bottom()
-down(10_000)
-)");
-  EXPECT_EQ(child.reach("bottom").frames.size(), 10'002);
-}
-
-TEST(Reader, SaysWhenItCutsAStack) {
+ProcStacks read_recursion(int depth) {
   const Child child(R"(
 sys.setrecursionlimit(99_000)
 def bottom(): os.read(0, 1)
 def down(n): down(n - 1) if n > 1 else bottom()
-down(60_000)
-)");
-  const auto proc = child.read_when([](const auto& proc) { return find_stack(proc, "bottom"); });
-  EXPECT_EQ(proc.stacks.at(0).frames.size(), 50'000);
-  EXPECT_EQ(proc.notes.size(), 1);
+down()" + std::to_string(depth) +
+                    ")");
+  return child.read_when([](const ProcStacks& proc) { return find_stack(proc, "bottom"); });
+}
+
+TEST(Reader, ReadsDeepRecursionAndSaysWhenItCutsIt) {
+  const ProcStacks whole = read_recursion(10'000), cut = read_recursion(60'000);
+  EXPECT_EQ(whole.stacks.at(0).frames.size(), 10'002);
+  EXPECT_EQ(whole.notes.size(), 0);
+  EXPECT_EQ(cut.stacks.at(0).frames.size(), 50'000);
+  EXPECT_EQ(cut.notes.size(), 1);
 }
 
 TEST(Reader, DecodesEveryWidthOfString) {
@@ -195,14 +191,14 @@ def hold(step, big=2**64, negative=-2**40, rate=1e-3, whole=2.0, name="it's\n", 
     unbound = lambda: step
     del unbound
     os.read(0, 1)
-hold(7)
+for epoch in [3]: hold(7)
 )");
   std::string text;
   for (const Local& local : child.reach("hold", State::waiting, {.locals = true}).locals)
     text += local.name + "=" + local.value + "; ";
   EXPECT_EQ(
       text,
-      "step=7; big=<int of over 63 bits>; negative=-1099511627776; rate=0.001; whole=2.0; "
+      "epoch=3; step=7; big=<int of over 63 bits>; negative=-1099511627776; rate=0.001; whole=2.0; "
       "name='it\\'s\\n'; long='" +
           std::string(60, 'x') +
           "'...; shape=(2,); rows=[0, 1, 2, 3, 4, 5, ... 3 more]; "
