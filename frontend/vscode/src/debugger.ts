@@ -31,20 +31,6 @@ async function resolve(
   return controller === undefined ? undefined : { ...configuration, controller };
 }
 
-interface Message {
-  command?: string;
-  arguments?: { source?: { path?: string; adapterData?: object } };
-}
-
-/** A notebook cell has no path that the kernel knows, so its text goes with its breakpoints. */
-function addCellText(message: Message): void {
-  const source = message.command === "setBreakpoints" ? message.arguments?.source : undefined;
-  if (source?.path?.startsWith("vscode-notebook-cell:")) {
-    const cell = vscode.workspace.textDocuments.find(({ uri }) => uri.toString() === source.path);
-    source.adapterData = cell && { cell: cell.getText() };
-  }
-}
-
 export function registerDebugger(): vscode.Disposable {
   return vscode.Disposable.from(
     vscode.debug.registerDebugAdapterDescriptorFactory(debugType, {
@@ -61,9 +47,6 @@ export function registerDebugger(): vscode.Disposable {
       { provideDebugConfigurations: () => [currentFile, attach] },
       vscode.DebugConfigurationProviderTriggerKind.Dynamic,
     ),
-    vscode.debug.registerDebugAdapterTrackerFactory(debugType, {
-      createDebugAdapterTracker: () => ({ onWillReceiveMessage: addCellText }),
-    }),
     vscode.commands.registerCommand("viceroy.attach", () =>
       vscode.debug.startDebugging(vscode.workspace.workspaceFolders?.[0], attach),
     ),

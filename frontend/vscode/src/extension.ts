@@ -1,4 +1,5 @@
 import * as vscode from "vscode";
+import { registerCells } from "./cells";
 import { registerDebugger } from "./debugger";
 import { registerMeshes } from "./meshes";
 import { registerRanks } from "./ranks";
@@ -7,6 +8,7 @@ import { registerTraces } from "./traces";
 
 export function activate(context: vscode.ExtensionContext): void {
   context.subscriptions.push(
+    registerCells(),
     registerDebugger(),
     registerMeshes(),
     registerRanks(),
