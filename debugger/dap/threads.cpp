@@ -115,10 +115,16 @@ void Threads::announce(const std::function<Json(const Stop&)>& describe) {
     const Told now{stop.serial, stop.line, others};
     const auto [told, added] = told_.try_emplace(stop.id, now);
     if (!added && std::exchange(told->second, now) == now) continue;
+    if (!added && !context_.one_thread()) {
+      // Its group has grown, so its name must be read again. Any event about this thread would make
+      // VS Code abandon its stop and never show the frame, so its mesh is announced anew instead.
+      listed_.erase(id_of({stop.id.mesh, whole_mesh}));
+      continue;
+    }
     Json& body = events.emplace_back(describe(stop));
     body["threadId"] = client_id(stop.id);
     body["allThreadsStopped"] = context_.one_thread();
-    body["preserveFocusHint"] = !added || stop.id != focus_;
+    body["preserveFocusHint"] = stop.id != focus_;
   }
   announce_listed();
   for (const Json& body : events) context_.channel.notify("stopped", body);

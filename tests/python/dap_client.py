@@ -145,6 +145,13 @@ class Client:
         names = self.threads()
         return {names[thread]: thread for thread in stopped}
 
+    def crowd(self, count):
+        """The next thread to stop, once it stands for `count` ranks."""
+        thread = self.event("stopped")["threadId"]
+        while not self.threads()[thread].endswith(f" and {count - 1} more"):
+            self.event("viceroy/changed")
+        return thread
+
     def top(self, thread):
         return self.request("stackTrace", threadId=thread)["stackFrames"][0]
 

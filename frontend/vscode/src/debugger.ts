@@ -1,6 +1,6 @@
 // Starts `viceroy dap` and fills in what a configuration leaves out.
 import * as vscode from "vscode";
-import { commandLine } from "./command";
+import { commandLine, run } from "./command";
 import { chooseController } from "./controllers";
 import { debugType } from "./protocol";
 
@@ -20,6 +20,8 @@ async function resolve(
   const configuration: vscode.DebugConfiguration = given.request
     ? given
     : { ...given, ...currentFile };
+  // VS Code says nothing if an adapter cannot start. This fails with the reason.
+  await run("dap", "--help");
   if (configuration.request === "launch") {
     return {
       cwd: folder?.uri.fsPath,

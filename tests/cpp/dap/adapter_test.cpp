@@ -100,6 +100,21 @@ TEST_F(ThousandRanks, AreFourThreadsAndTwoStopsWithTheOddOneInView) {
   EXPECT_EQ(first["body"]["preserveFocusHint"], false);
 }
 
+TEST_F(ThousandRanks, ALatecomerRenamesItsGroupWithoutStoppingItAgain) {
+  session_.resume({{trainers, 5}});
+  attach();
+  stop(5, 10);
+  request("configurationDone");  // Announces at once.
+  EXPECT_TRUE(threads().contains(crowd));
+  EXPECT_EQ(count("stopped"), 2);
+  ASSERT_EQ(count("thread"), 4 + 1);
+  const int whole = threads().at("trainers ranks 0-999");
+  adapter_->close();
+  const auto is_thread = [](const Json& one) { return one.value("event", "") == "thread"; };
+  EXPECT_EQ((*std::find_if(messages_.rbegin(), messages_.rend(), is_thread))["body"]["threadId"],
+            whole);
+}
+
 TEST_F(ThousandRanks, AStepMovesThoseAtTheSameLine) {
   attach();
   request("next", {{"threadId", threads().at(crowd)}});

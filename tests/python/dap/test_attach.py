@@ -322,8 +322,7 @@ def test_a_large_mesh_is_folded_and_pauses_as_one(dap, kernel):
     dap.request("viceroy/configure", maxThreads=2)
     [whole] = [thread for thread, text in dap.threads().items() if text == "trainers ranks 0-3"]
     dap.request("pause", threadId=whole)
-    while not any(text.endswith("and 3 more") for text in dap.stops()):
-        pass
+    dap.crowd(4)
     assert len(dap.threads()) == 3
     assert states(dap) == {"ranks 0-3": ("stopped", "between calls")}
 
