@@ -43,8 +43,7 @@ Attachment::Attachment(Context context, const Json& arguments) : context_(std::m
   const auto listener = [this](const session::Event& event) {
     context_.post(no_request, [this, event] { hear(event); });
   };
-  context_.client =
-      context_.session.connect(listener, {.debugs_controller = !context_.replaying()});
+  context_.client = context_.session.connect(listener, {.debugs_controller = true});
   for (auto& mesh : context_.session.meshes()) meshes_[mesh.id] = std::move(mesh);
   if (stop_on_entry) breakpoints_.stop_on_entry(std::filesystem::absolute(program));
   // JupyterLab may have no configuration to finish.

@@ -112,8 +112,10 @@ void Breakpoints::install(Point& point) {
     point.state = {.spec = spec, .state = State::refused, .message = error.what()};
     return;
   }
+  // A replay has one rank, whichever it was in the job, and no controller's code.
+  if (context_.replaying()) spec.scope = {.ranks = "0"};
   point.state = context_.session.add_breakpoint(context_.client, spec);
-  if (ranks.empty() && !chosen_ranks_.empty()) {
+  if (!context_.replaying() && ranks.empty() && !chosen_ranks_.empty()) {
     spec.scope = {.id = session::controller_mesh};
     point.in_controller = context_.session.add_breakpoint(context_.client, spec).id;
   }

@@ -36,7 +36,7 @@ def test_a_trace_is_debugged_backwards_from_its_failure(dap, trace):
         assert place[0] == line_of(LEDGER, "# fails")
     assert place == (adds, "(3, 4)")
 
-    point = {"line": adds, "condition": "amount == 2"}
+    point = {"line": adds, "condition": "@ledgers 1 if amount == 2"}
     [set_point] = dap.request("setBreakpoints", source=frame["source"], breakpoints=[point])[
         "breakpoints"
     ]
@@ -55,6 +55,7 @@ def test_a_trace_is_debugged_backwards_from_its_failure(dap, trace):
     assert move(dap, "continue", threadId=thread) == (adds + 1, "(3, 7)")
     dap.request("continue", threadId=thread)
     assert dap.event("exited") == {"exitCode": 0}
+    assert "viceroy attach" not in dap.output()
     assert "reproduced" in dap.output().lower()
 
 
