@@ -8,8 +8,8 @@ import time
 
 from jupyter_client import KernelManager
 
-STARTS = 9
-CELLS = 200
+STARTS = 7
+CELLS = 40
 
 
 def measure(name: str, profile: str) -> tuple[float, float]:

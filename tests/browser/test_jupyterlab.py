@@ -72,7 +72,9 @@ def test_a_click_in_the_gutter_stops_the_ranks_and_then_the_cell(page, open_note
     expect(frames).to_contain_text(["loss [trainers ranks 0-3]", "step [trainers ranks 0-3]"])
     expect(frames.first).to_contain_text("Cell [1]")
     expect(variables).to_contain_text("float32")
-    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("mean = errors")
+    expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text(
+        "mean = errors"
+    )
 
     page.keyboard.press("F10")
     expect(notebook.cell(0).locator(".jp-DebuggerEditor-highlight")).to_contain_text("return mean")

@@ -1,11 +1,13 @@
 """How the kernel's process begins and ends, leaving no other behind."""
 
 import atexit
+import contextlib
 import faulthandler
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 # ZeroMQ sends in the background, and cannot say when it has finished.
@@ -27,6 +29,22 @@ def begin() -> None:
 def ignore_interrupts() -> None:
     # Child processes would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """An interrupt of the main thread meanwhile takes effect at the end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
 
 
 def end() -> NoReturn:

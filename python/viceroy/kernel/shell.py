@@ -18,7 +18,7 @@ from xeus_python_shell.display import XDisplayHook
 
 from viceroy import magics
 from viceroy._runtime import sources
-from viceroy.kernel import cells, errors, requests
+from viceroy.kernel import cells, errors, lifetime, requests
 
 
 class _Compiler(CachingCompiler):  # type: ignore[misc]
@@ -65,6 +65,13 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         import IPython."""
         super().init_user_ns()
         self.user_ns.pop("open", None)
+
+    def init_history(self) -> None:
+        """An interrupt in these could leave a lock held, and every later cell waiting for it."""
+        super().init_history()
+        history = self.history_manager
+        history.store_inputs = lifetime.interrupts_deferred()(history.store_inputs)
+        history.store_output = lifetime.interrupts_deferred()(history.store_output)
 
     def init_hooks(self) -> None:
         super().init_hooks()

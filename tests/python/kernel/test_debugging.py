@@ -4,7 +4,13 @@ import pytest
 
 from dap_client import validate
 
-JUPYTERS_OWN = ("debugInfo", "dumpCell", "inspectVariables", "richInspectVariables", "copyToGlobals")
+JUPYTERS_OWN = (
+    "debugInfo",
+    "dumpCell",
+    "inspectVariables",
+    "richInspectVariables",
+    "copyToGlobals",
+)
 
 PLAIN = """
 def area(width):

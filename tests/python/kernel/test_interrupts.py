@@ -98,3 +98,14 @@ def test_every_request_is_answered_in_a_storm(kernel):
             kernel.interrupt()
             kernel.request("kernel_info_request", {}, "control")
     assert kernel.run("print('calm')").stdout == "calm\n"
+
+
+def test_while_a_cell_is_put_in_the_history(kernel):
+    kernel.run("""import signal, sys, threading
+def interrupt_before_unlocking(frame, event, argument):
+    if event == "call" and frame.f_code is threading.Condition.__exit__.__code__:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+sys.setprofile(interrupt_before_unlocking)""")
+    assert kernel.execute("1").error["ename"] == "KeyboardInterrupt"
+    assert kernel.run("2").result == "2"
