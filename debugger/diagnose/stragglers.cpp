@@ -11,6 +11,8 @@
 namespace viceroy::diagnose {
 namespace {
 constexpr std::size_t kFewestSteps = 5;
+// In fewer, a rank can be last every time by chance, so its delays must stand out from the noise.
+constexpr std::size_t kEnoughSteps = 20;
 constexpr double kSmallestDelay = 0.002;  // Seconds. Waking a thread can take this long.
 constexpr double kSmallestShare = 0.1;    // Of the job's time, for one rank's delays.
 // Delays that move from rank to rank are harder to tell from noise.
@@ -81,6 +83,9 @@ double length_of(const Round& round) {
   return std::max(0.0, median(round, [](const Leg& leg) { return leg.entry->ended - leg.from; }));
 }
 
+/// From the last rank's arrival to the end.
+double exchange_in(const Round& round) { return std::ranges::min(round, {}, &Leg::waited).waited; }
+
 /// How a round went, by member.
 struct Delays {
   std::vector<double> caused;  // The work that it did beyond the usual.
@@ -95,8 +100,8 @@ Delays delays_in(const Round& round, bool crowded) {
   const double usual_work = median(round, work);
   const double usual_wait = -median(round, [](const Leg& leg) { return -leg.waited; });
   const double length = round[0].entry->on_device ? usual_wait : length_of(round);
-  const double exchange = std::ranges::min(round, {}, &Leg::waited).waited;
-  Delays delays{.span = crowded ? std::max(0.0, usual_work + exchange) : length_of(round)};
+  Delays delays{.span =
+                    crowded ? std::max(0.0, usual_work + exchange_in(round)) : length_of(round)};
   // Between one backward pass's buckets nobody waits, so lateness by chance carries over.
   const bool carried = std::ranges::any_of(round, [](const Leg& leg) {
     const Entry& entry = *leg.entry;
@@ -163,12 +168,14 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
   std::map<std::uint32_t, std::size_t> visits;
   std::vector<double> starved(procs.size());
   double elapsed = 0;
+  double exchanging = 0;
   std::size_t steps = 0;
   for (const Round& round : rounds) {
     const Entry& entry = *round[0].entry;
     steps_at[entry.site].insert(entry.step);
     ++visits[entry.site];
     elapsed += length_of(round);
+    exchanging += exchange_in(round);
     for (std::size_t member = 0; member < procs.size(); ++member)
       starved[member] += round[member].starved;
   }
@@ -202,11 +209,13 @@ std::optional<Finding> examine(const Job& job, const Team& team) {
   };
   Procs slow;
   const double usual = median(accounts, &Account::typical_total);
+  const double noise = steps < kEnoughSteps ? exchanging + std::ranges::max(starved) : 0;
   const Account* slowest = nullptr;
   for (std::size_t member = 0; member < procs.size(); ++member) {
     const Account& account = accounts[member];
     if (static_cast<double>(account.delays.size()) < 0.7 * step_count ||
-        std::min(account.typical_total(), net[member]) < std::max(kSmallestShare * span, 3 * usual))
+        std::min(account.typical_total(), net[member]) <
+            std::max({kSmallestShare * span, 3 * usual, 0.6 * noise}))
       continue;
     slow.push_back(procs[member]);
     if (slowest == nullptr || account.total() > slowest->total()) slowest = &account;

@@ -182,7 +182,7 @@ def long_preparation(rank):
 
 
 def one_slow_rank(rank):
-    for _ in range(20):
+    for _ in range(22):
         time.sleep(0.1)
         if rank == 2:
             time.sleep(0.03)

@@ -218,7 +218,7 @@ TEST_F(DiagnoseTest, WaitingForACpuIsAFaultOnlyWhereOneRankAloneDoesIt) {
     for (Entry& entry : proc(rank).ledger.collectives) entry.starved = total += seconds_a_step;
   };
   make_mesh(4, false);
-  train(20, [](Rank rank, int) { return rank == 1 ? 0.2 : 0.15; });
+  train(30, [](Rank rank, int) { return rank == 1 ? 0.2 : 0.15; });
   starve(1, 0.1);
   expect_first(Kind::straggler, {1}, {"waiting for a CPU"});
   for (const Rank rank : {0, 2, 3}) starve(rank, 0.05);
@@ -231,6 +231,15 @@ TEST_F(DiagnoseTest, ALongCallIntoCOnEveryRankIsWorkUntilItIsVeryLong) {
   EXPECT_TRUE(diagnose(job).empty());
   for (Proc& each : job.procs) each.actors[0].seconds = 100;
   expect_first(Kind::stuck, {}, {"holding the GIL at train.py:20"});
+}
+
+TEST_F(DiagnoseTest, AFewStepsAreEnoughOnlyOnAQuietHost) {
+  make_mesh(4, false);
+  train(8, [](Rank rank, int) { return rank == 0 ? 0.025 : 0.005; });
+  expect_first(Kind::straggler, {0}, {"20 ms a step"});
+  double total = 0;
+  for (Entry& entry : proc(0).ledger.collectives) entry.starved = total += 0.05;
+  EXPECT_TRUE(diagnose(job).empty());
 }
 
 TEST_F(DiagnoseTest, JitterAndOneLongStepAreNoStraggler) {
