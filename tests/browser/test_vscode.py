@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from dap_client import line_of
 from kernel_client import Kernel
 from recorded_job import LEDGER, record

@@ -103,6 +103,7 @@ TEST_F(ThousandRanks, AreFourThreadsAndTwoStopsWithTheOddOneInView) {
 TEST_F(ThousandRanks, ALatecomerRenamesItsGroupWithoutStoppingItAgain) {
   session_.resume({{trainers, 5}});
   attach();
+  ASSERT_EQ(count("stopped"), 2);
   stop(5, 10);
   request("configurationDone");  // Announces at once.
   EXPECT_TRUE(threads().contains(crowd));

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from dap_client import Client, Refused, frame, line_of
 from kernel_client import Kernel
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+
 from dap_client import Client, Refused, frame
 
 

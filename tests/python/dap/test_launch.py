@@ -1,5 +1,6 @@
 import psutil
 import pytest
+
 from dap_client import TIMEOUT, Refused, line_of
 
 JOB = """\

@@ -1,4 +1,5 @@
 import pytest
+
 from dap_client import Refused, line_of
 from recorded_job import LEDGER, record
 
