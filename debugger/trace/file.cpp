@@ -39,7 +39,7 @@ std::string_view split_off(std::string_view& bytes, std::size_t size) {
 template <typename Header>
 Header split_off(std::string_view& bytes) {
   Header header{};
-  std::memcpy(&header, split_off(bytes, sizeof header).data(), sizeof header);
+  split_off(bytes, sizeof header).copy(reinterpret_cast<char*>(&header), sizeof header);
   return header;
 }
 
@@ -129,7 +129,7 @@ std::optional<Record> Reader::next() {
   if (!fill()) return std::nullopt;
   std::string first;
   take(first, word_size);
-  const std::uint64_t word = read_word(first.data());
+  const std::uint64_t word = read_word(first);
   if (body_size_of(word) > largest_record_)
     throw Unusable("it has a record of " + std::to_string(body_size_of(word)) +
                    " bytes, and the limit on this machine is " + std::to_string(largest_record_));

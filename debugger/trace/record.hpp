@@ -1,7 +1,6 @@
 #pragma once
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -29,9 +28,9 @@ using Fields = std::span<const std::string_view>;
 /// word holding its size, then its bytes. Logs and traces share this encoding.
 inline constexpr std::size_t word_size = sizeof(std::uint64_t);
 
-inline std::uint64_t read_word(const char* bytes) {
+inline std::uint64_t read_word(std::string_view bytes) {
   std::uint64_t word = 0;
-  std::memcpy(&word, bytes, word_size);
+  bytes.copy(reinterpret_cast<char*>(&word), word_size);
   return word;
 }
 

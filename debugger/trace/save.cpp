@@ -39,10 +39,9 @@ class NewFile {
 template <typename Visit>
 void for_each_record(std::string_view records, Visit visit) {
   while (!records.empty()) {
-    if (records.size() < word_size ||
-        body_size_of(read_word(records.data())) > records.size() - word_size)
+    if (records.size() < word_size || body_size_of(read_word(records)) > records.size() - word_size)
       throw Unusable("the recorder's log is damaged");
-    const std::uint64_t word = read_word(records.data());
+    const std::uint64_t word = read_word(records);
     const std::string_view record = records.substr(0, word_size + body_size_of(word));
     visit(kind_of(word), record);
     records.remove_prefix(record.size());

@@ -76,7 +76,8 @@ class _Reporter(Listener):
 def main(scratch: Path, parent: int) -> None:
     node.die_with(parent)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    stack = os.open(scratch / "stack", os.O_WRONLY | os.O_CREAT)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    stack = os.open(scratch / "stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
     request = Request(**json.loads((scratch / "request").read_text()))

@@ -1,6 +1,7 @@
 """Starts a replay in a fresh process, watches it, and makes sense of how it ends."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -26,6 +27,7 @@ type SourceMap = Mapping[str, str | os.PathLike[str]]
 
 _SECONDS_STALLED = 600
 _SECONDS_PAST_THE_END = 5
+_REPRIEVES = 12  # For a replay that seems hung, and is only importing.
 _OUTPUT_KEPT = 20_000
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -141,19 +143,34 @@ class _Child:
             start_new_session=True,
         )
         try:
-            seen, since = None, time.monotonic()
+            seen, since, reprieves = None, time.monotonic(), _REPRIEVES
             while not _exits_within(process, 0.25):
                 if (status := self._status()) != seen:
                     seen, since = status, time.monotonic()
                 elif time.monotonic() - since > (timeout or self._patience(status[1])):
-                    process.send_signal(signal.SIGUSR1)  # It writes its stack, and runs on.
-                    _exits_within(process, 0.5)
-                    return None
+                    if self._is_hung(process, may_be_importing=reprieves > 0):
+                        return None
+                    since, reprieves = time.monotonic(), reprieves - 1
             return process.returncode
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+    def _is_hung(self, process: subprocess.Popen[bytes], may_be_importing: bool) -> bool:
+        """Leaves its stack to be read. Importing a large library is slow, and is no hang."""
+        stack = self._scratch / "stack"
+        if not stack.exists():
+            return not may_be_importing
+        process.send_signal(signal.SIGUSR1)  # It writes its stack, and runs on.
+        if _exits_within(process, 0.5):
+            return False
+        frames = _STACK_LINE.findall(stack.read_text())
+        inner = itertools.takewhile(lambda frame: not own_file[frame[0]], frames)
+        importing = may_be_importing and any(file.startswith("<frozen importlib") for file, _, _ in inner)
+        if importing:
+            stack.write_text("")
+        return not importing
 
     def _patience(self, at_end: bool) -> float:
         recorded = self._plan.manifest

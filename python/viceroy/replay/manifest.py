@@ -69,7 +69,7 @@ def advice(manifest: Manifest) -> str:
 
 def snapshot(manifest: Manifest) -> Result:
     failure, stopped = manifest.get("failure"), manifest.get("stopped")
-    why = "its chosen steps had not begun"
+    why = "its chosen steps had not begun" if failure else "it had not begun its constructor"
     if stopped:
         why = f"recording stopped at step {stopped['step']}, because {stopped['reason']}"
     what = f"raised at step {failure['step']}" if failure else recorded_death(manifest) or "ran on"

@@ -66,7 +66,7 @@ def _watch_imports() -> None:
 @functools.cache
 def _processor() -> str:
     with open("/proc/cpuinfo") as file:
-        first = dict(line.partition(":")[::2] for line in iter(file.readline, "\n"))
+        first = dict(line.partition(":")[::2] for line in itertools.takewhile(str.strip, file))
     facts = {name.strip(): value.strip() for name, value in first.items()}
     features = native.hash(facts.get("flags", facts.get("Features", "")).encode())
     return f"{facts.get('model name', os.uname().machine)} ({features:016x})"

@@ -369,6 +369,11 @@ class Recorder(Journal):
     def collective(self, collective: Collective) -> None:
         from viceroy.replay import training
 
+        size = sum(tensor.nbytes for tensor in collective.outputs)
+        if self._settings.mode == "auto" and size > self._settings.budget:
+            raise native.OverLimit("budget")  # Before it is read, or copied off a GPU.
+        if collective.on_device and sys.modules["torch"].cuda.is_current_stream_capturing():
+            self._stop("a collective was captured in a CUDA graph, where it cannot be followed")
         if not self.on:
             return
         number = self.progress.collectives = self.progress.collectives + 1
@@ -461,7 +466,9 @@ class Recorder(Journal):
             self._stop(f"only steps {window.start} to {window.stop - 1} were chosen", keep_log=True)
         elif window and self._head_closed and not self.on:
             if step + (1 if running else self.progress.longest_call) > window.start:
+                snapshot = self._log.part()  # Of a failure meanwhile, if there was one.
                 self.on = self._checkpoint(None, running)
+                self._log.drop_part(snapshot)
         elif self._settings.mode == "full" and (not window or step >= window.start - 1):
             return
         elif self.on and self._has_settled() and self._retention.due(since, self._units):

@@ -52,14 +52,25 @@ def _description(data: dict[str, Any]) -> Description:
 class _Observer(hooks.ActorObserver):
     def __init__(self, player: Player) -> None:
         self._player = player
+        self._running: dict[int, Any] = {}  # The recorded message, by the runner's serial.
+        self._latest = 0
 
     def message_started(self, message: Message) -> None:
         self._player.begin()
+        self._running[message.serial], self._latest = self._player.message, message.serial
+
+    def _ending(self, message: Message) -> None:
+        """Concurrent endpoints end in any order. One alone may have crossed a checkpoint."""
+        recorded = self._running.pop(message.serial, None)
+        if recorded and message.serial != self._latest:
+            self._player.message, self._latest = recorded, -1
 
     def message_finished(self, message: Message, reply: Payload | None, value: Any) -> None:
+        self._ending(message)
         self._player.end(value)
 
     def message_failed(self, message: Message, error: BaseException, notes: dict[str, Any]) -> None:
+        self._ending(message)
         self._player.fail(error)
 
     def sent(self, to: str, payload: Payload, value: Any) -> None:

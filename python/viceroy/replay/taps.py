@@ -210,14 +210,13 @@ def _tap_environment() -> None:
         if journal is None or self is not os.environ:
             return original(self, name)
         caller = sys._getframe(1)
-        own = _called_by_own_code(caller)
-        if not own and not _names_one_variable(caller):
+        if not _names_one_variable(caller):
             return original(self, name)
         try:
             value = original(self, name)
         except KeyError:
             value = None
-        if (value := journal.variable(name, value, own)) is None:
+        if (value := journal.variable(name, value, _called_by_own_code(caller))) is None:
             raise KeyError(name)
         return value
 
@@ -225,7 +224,7 @@ def _tap_environment() -> None:
 
 
 def _names_one_variable(caller: FrameType) -> bool:
-    """A library that copies the whole environment, as for a subprocess, has read none of it."""
+    """Code that copies the whole environment, as for a subprocess, has read none of it."""
     code = caller.f_code
     return code.co_qualname in _MESSENGERS or (
         not code.co_filename.startswith("<frozen ") and _next_is_subscript(caller)

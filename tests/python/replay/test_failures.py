@@ -155,8 +155,10 @@ def test_imposes_the_interleaving_of_concurrent_endpoints(job):
     jobs = job.load("talking_jobs")
     bank = job.spawn(jobs.Bank, job.spawn(jobs.Server))
     calls = [bank.withdraw.call_one(name, 40) for name in "abc"]
-    (error,) = filter(None, (call.exception(120) for call in calls))
+    errors = [call.exception(120) for call in calls]
+    (error,) = filter(None, errors)
     result = job.replay(error.trace)
+    assert result.message.index == 1 + errors.index(error)
     assert (result.outcome, str(result.error)) == ("reproduced", str(error.exception)), str(result)
 
 

@@ -57,10 +57,14 @@ def test_past_its_budget_a_rank_leaves_a_snapshot_and_warns_once(job, capfd):
 def test_chosen_messages_of_a_chosen_rank_are_recorded_past_any_budget(job):
     viceroy.replay.configure(mode="full", ranks=[1], steps=range(600, 612), budget="40KiB")
     accounts = job.procs(2).spawn("accounts", job.load("plain_jobs").Account)
-    for amount in range(609):
+    for amount in range(500):
+        accounts.add.broadcast(amount)
+    too_early = job.error_of(accounts.slice(gpus=1).share.call_one(0))
+    for amount in range(108):
         accounts.add.broadcast(amount)
     accounts.hoard.broadcast(os.urandom(50_000))
     other, chosen = (job.error_of(accounts.slice(gpus=n).share.call_one(0)) for n in (0, 1))
+    assert "had not begun" in job.replay(too_early.trace).summary
     assert job.replay(other.trace).outcome == "snapshot"
     assert job.replay(chosen.trace).outcome == "reproduced"
     indices = [message.index for message in viceroy.replay.info(chosen.trace).messages]

@@ -91,7 +91,7 @@ class Configured(Actor):
         self.header = f"Bearer {os.environ['SERVICE_API_KEY']}"
         self.mode = os.getenv("JOB_MODE")
         self.settings = json.loads(Path("settings.json").read_text())
-        subprocess.run(["true"], env=dict(os.environb), check=True)
+        subprocess.run(["true"], env={**os.environ}, check=True)
 
     @endpoint
     def ping(self):
