@@ -582,12 +582,12 @@ void Session::interrupt(const std::vector<ThreadId>& threads) {
   state_->send(threads, {{"op", "interrupt"}});
 }
 
-json Session::add_mesh(Mesh mesh, std::optional<RankSet> starting) {
+json Session::add_mesh(const Mesh& mesh, std::optional<RankSet> starting) {
   const Lock lock(state_->mutex);
   const Serial serial = ++state_->serial;
   if (!starting) starting.emplace().insert({0, mesh.count()});
   const MeshId id = mesh.id;
-  LiveMesh& live = state_->meshes.try_emplace(id, std::move(mesh), RankSet{}, serial).first->second;
+  LiveMesh& live = state_->meshes.try_emplace(id, mesh, RankSet{}, serial).first->second;
   live.alive.merge(*starting);
   for (auto& [reason, ranks] : state_->ended[id]) ranks = without(ranks, *starting);
   json commands = json::array();

@@ -109,7 +109,7 @@ class Session {
   /// For the host of the session. Returns the commands that each engine must take in before its
   /// actor starts, as a JSON array of {"ranks": [[begin, end]...], "command"}. `starting` is for a
   /// respawn of some ranks; otherwise all of them start.
-  nlohmann::json add_mesh(Mesh mesh, std::optional<RankSet> starting = {});
+  nlohmann::json add_mesh(const Mesh& mesh, std::optional<RankSet> starting = {});
   void end_rank(MeshId mesh, Rank rank, const std::string& reason);
   void receive(MeshId mesh, Rank rank, const nlohmann::json& event);
 

@@ -292,6 +292,27 @@ def test_post_mortem_opens_the_frames_while_the_actor_runs_on(spawn, line):
         debug.post_mortem(KeyError())
 
 
+def test_post_mortem_of_a_constructor_and_a_breakpoint_in_a_mesh_that_an_actor_spawns(
+    procs, spawn, faults, line
+):
+    class Broken(Actor):
+        def __init__(self, size):
+            raise ValueError(size)
+
+    broken = procs.slice(hosts=0, gpus=0).spawn("broken", Broken, 7)
+    with pytest.raises(Exception, match="7") as caught:
+        broken.initialized.get(60)
+    assert debug.post_mortem(caught.value).eval("size") == {0: 7}
+
+    debug.break_at("child", "Trainer.step")
+    parent = spawn(Trainer).slice(hosts=0, gpus=0)
+    pending = parent.run.call_one(lambda: this_proc().spawn("child", Trainer).step.call_one().get())
+    stopped = debug.wait(timeout=60)
+    assert (stopped.stops[0].mesh_name, stopped.stops[0].line) == ("child", line("first"))
+    stopped.resume()
+    assert pending.get(60) == 2
+
+
 def test_a_death_while_stopped_is_told_and_a_respawn_has_the_breakpoint(
     spawn_procs, faults, eventually
 ):

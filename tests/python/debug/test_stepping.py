@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import ctypes
 import os
 import time
 
@@ -166,6 +167,23 @@ def test_pause_inside_native_code_says_so_and_holds_the_rank_afterwards(spawn, l
     assert "native" not in str(debug.paused())
     stopped.resume()
     assert pending.get(60) == "before and after"
+
+
+def test_a_pause_that_native_code_keeps_out_says_so_and_can_be_called_off(spawn, tmp_path):
+    class Hog(Actor):
+        @endpoint
+        def hold_the_gil(self):
+            libc = ctypes.PyDLL(None)
+            libc.read(libc.open(bytes(fifo), os.O_RDONLY), ctypes.c_buffer(1), 1)
+
+    os.mkfifo(fifo := tmp_path / "fifo")
+    hog = spawn(Hog).slice(hosts=0, gpus=0)
+    pending = hog.hold_the_gil.call_one()
+    with fifo.open("wb"):
+        with pytest.raises(TimeoutError, match="holding the GIL"):
+            debug.pause(hog, timeout=0.1)
+        debug.resume()
+    pending.get(60)
 
 
 def test_pause_shows_an_idle_actor_and_an_awaiting_one(spawn, line):
