@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import threading
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from viceroy import views
-from viceroy._runtime import sources
+from viceroy._runtime import services, sources
 from viceroy._runtime.targets import Target
 from viceroy.stacks import _request
 from viceroy.stacks._frames import Frame, Sources
@@ -163,7 +164,7 @@ def _read(target: Any, request: Json, timeout: float) -> list[_Part]:
         abandoned.set()
         pool.shutdown(wait=False)
 
-    cells = _cells() if meshes else {}
+    cells = _cells(meshes.values()) if meshes else {}
     return [
         _Part(
             mesh,
@@ -180,5 +181,15 @@ def _known_cells() -> dict[str, tuple[str, str]]:
     return {file: (sources.label(file), text) for file, text in sources.known().items()}
 
 
-def _cells() -> dict[str, tuple[str, str]]:
-    return from_controller(_known_cells) or {}
+def _cells(meshes: Iterable[Target] = ()) -> dict[str, tuple[str, str]]:
+    """From the controller. If that is busy, from ranks of `meshes`: source travels with code."""
+    cells = from_controller(_known_cells)
+    if cells is not None:
+        return cells
+    cells = {}
+    for mesh in meshes:
+        ends = mesh.select([mesh.ranks[0], mesh.ranks[-1]])
+        for known in services.gather_on(ends, _known_cells, timeout=2, lane="stacks").values():
+            if not isinstance(known, services.Failure):
+                cells |= known
+    return cells
