@@ -167,7 +167,9 @@ class _Child:
             return False
         frames = _STACK_LINE.findall(stack.read_text())
         inner = itertools.takewhile(lambda frame: not own_file[frame[0]], frames)
-        importing = may_be_importing and any(file.startswith("<frozen importlib") for file, _, _ in inner)
+        importing = may_be_importing and any(
+            file.startswith("<frozen importlib") for file, _, _ in inner
+        )
         if importing:
             stack.write_text("")
         return not importing
