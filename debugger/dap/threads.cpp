@@ -67,10 +67,19 @@ std::vector<Threads::Shown> Threads::choose_shown() {
     const auto mesh = context_.session.mesh(group.front().id.mesh);
     if (!mesh) continue;
     const std::size_t first = shown.size();
-    for (const Stop& stop : group)
-      if (mesh->count() <= max_threads || pinned_.contains(stop.id)) shown.push_back({stop});
-    if (++leaders[mesh->id] <= max_threads && shown.size() == first)
-      shown.push_back({group.front()});
+    // Groups that have met, as the parts of a slow step do, keep only one of their leaders.
+    const Stop* leader = nullptr;
+    for (const Stop& stop : group) {
+      if (mesh->count() <= max_threads || asked_.contains(stop.id)) {
+        shown.push_back({stop});
+      } else if (pinned_.erase(stop.id) > 0) {
+        const Stop* dropped = !leader || stop.id == focus_ ? std::exchange(leader, &stop) : &stop;
+        if (dropped) told_.erase(dropped->id);
+      }
+    }
+    if (++leaders[mesh->id] <= max_threads && shown.size() == first && !leader)
+      leader = &group.front();
+    if (leader) shown.insert(shown.begin() + static_cast<std::ptrdiff_t>(first), {*leader});
     if (shown.size() > first) shown[first].others = group.size() - (shown.size() - first);
   }
   return shown;
@@ -98,7 +107,7 @@ void Threads::announce(const std::function<Json(const Stop&)>& describe) {
   std::set<ThreadId> held;
   for (const ThreadId& thread : context_.session.moving()) held.insert(thread);
   for (const Stop& stop : context_.session.stops()) held.insert(stop.id);
-  for (auto* threads : {&pinned_, &moved_})
+  for (auto* threads : {&pinned_, &asked_, &moved_})
     std::erase_if(*threads, [&](const ThreadId& thread) { return !held.contains(thread); });
 
   std::vector<Shown> shown = context_.one_thread() ? choose_one_shown() : choose_shown();
@@ -223,6 +232,7 @@ void Threads::pause(const Json& arguments) {
 void Threads::show(const Json& arguments) {
   focus_ = stop_of(integer_field(arguments, "threadId")).id;
   pinned_.insert(*focus_);
+  asked_.insert(*focus_);
   told_.erase(*focus_);
 }
 }  // namespace viceroy::dap

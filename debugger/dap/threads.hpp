@@ -71,6 +71,7 @@ class Threads {
   std::map<session::ThreadId, std::int64_t> ids_;
   std::vector<session::ThreadId> threads_;  // By id, less one.
   std::set<session::ThreadId> pinned_;      // Listed for as long as they are stopped or stepping.
+  std::set<session::ThreadId> asked_;       // Those of them that the user asked to see.
   std::set<session::ThreadId> moved_;
   std::set<std::int64_t> listed_;
   std::map<session::ThreadId, Told> told_;

@@ -146,11 +146,12 @@ class Client:
         return {names[thread]: thread for thread in stopped}
 
     def crowd(self, count):
-        """The next thread to stop, once it stands for `count` ranks."""
-        thread = self.event("stopped")["threadId"]
-        while not self.threads()[thread].endswith(f" and {count - 1} more"):
+        """Waits for a stopped thread that stands for `count` ranks."""
+        while True:
+            for thread, name in self.threads().items():
+                if name.endswith(f" and {count - 1} more"):
+                    return thread
             self.event("viceroy/changed")
-        return thread
 
     def top(self, thread):
         return self.request("stackTrace", threadId=thread)["stackFrames"][0]

@@ -124,6 +124,19 @@ TEST_F(ThousandRanks, AStepMovesThoseAtTheSameLine) {
   EXPECT_EQ(count("continued"), 1);
 }
 
+TEST_F(ThousandRanks, ASlowStepLeavesNoExtraThread) {
+  attach();
+  request("next", {{"threadId", threads().at(crowd)}});
+  for (int rank = 1; rank < rank_count; ++rank)
+    if (rank != 777) stop(rank, 11);
+  request("configurationDone");
+  ASSERT_TRUE(threads().contains("trainers hosts=0,gpus=1 (rank 1) and 997 more"));
+  stop(0, 11);
+  request("configurationDone");
+  EXPECT_TRUE(threads().contains(crowd));
+  EXPECT_EQ(threads().size(), 4);
+}
+
 TEST_F(ThousandRanks, OneRankCanStepAlone) {
   attach();
   request("next", {{"threadId", threads().at(crowd)}, {"singleThread", true}});
