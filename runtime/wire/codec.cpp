@@ -1,7 +1,6 @@
 #include "wire/codec.hpp"
 
 #include <bit>
-#include <cstring>
 #include <type_traits>
 
 namespace viceroy::wire {
@@ -40,7 +39,7 @@ class Reader {
   template <typename Wire>
   Wire get() {
     Wire value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
