@@ -17,7 +17,8 @@ from dap_client import line_of
 from kernel_client import Kernel
 from recorded_job import LEDGER, record
 
-expect = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed").expect
+playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
+expect = playwright.expect
 
 EXTENSION = Path(__file__).parents[2] / "frontend" / "vscode"
 SETTINGS = {
@@ -112,13 +113,17 @@ class Workbench:
         self.page = page
         self.picker = page.locator(".quick-input-widget")
 
-    def pick(self, text, label=None):
-        self.picker.locator("input").fill(text)
-        self.picker.locator(".monaco-list-row", has_text=label or text).first.click()
+    def pick(self, text, label=None, **options):
+        self.picker.locator("input").fill(text, **options)
+        self.picker.locator(".monaco-list-row", has_text=label or text).first.click(**options)
 
     def command(self, name):
-        self.page.keyboard.press("F1")
-        self.pick(f">{name}", name)
+        # The palette closes if a view that is still loading takes the focus.
+        for _ in range(8):
+            self.page.keyboard.press("F1")
+            with contextlib.suppress(playwright.TimeoutError):
+                return self.pick(f">{name}", name, timeout=15_000)
+        pytest.fail(f"the palette does not offer {name}")
 
     def choose(self, title, label):
         expect(self.picker).to_contain_text(title)
