@@ -25,9 +25,9 @@ dependencies:
   - elfutils
   - zstd
   - xxhash
-  - rdma-core
   # Python, at run time
   - cloudpickle
+  - comm
   - typer
   - rich
   - jinja2
@@ -40,6 +40,7 @@ dependencies:
   - tqdm
   - jupyterlab
   - nbclient
+  - ipykernel
   # Tests and linters
   - gtest
   - pytest
@@ -51,6 +52,10 @@ dependencies:
   - psutil
   - ruff
   - mypy
+  - debugpy
+  - code-server=4.114
   - clang-tools=22.1.0
   - clangxx=22.1.0
   - compiler-rt=22
+  - pip:
+      - playwright
