@@ -87,8 +87,11 @@ std::vector<Threads::Shown> Threads::choose_shown() {
 
 std::vector<Threads::Shown> Threads::choose_one_shown() const {
   if (context_.session.stops().empty()) return {};
+  // Its lowest rank stands for a group, whichever arrived first.
   const Stop stop = focused_stop();
-  return {{stop, group_of(stop).size() - 1}};
+  const Group group = group_of(stop);
+  if (group.empty()) return {};  // It has resumed meanwhile.
+  return {{group.front(), group.size() - 1}};
 }
 
 void Threads::announce_resumed() {
@@ -117,6 +120,8 @@ void Threads::announce(const std::function<Json(const Stop&)>& describe) {
   if (focused != shown.end()) std::rotate(shown.begin(), focused, focused + 1);
   if (!shown.empty() && (context_.one_thread() || !focus_ || !held.contains(*focus_)))
     focus_ = shown.front().stop.id;
+  if (!shown.empty() && context_.one_thread())
+    std::erase_if(told_, [&](const auto& entry) { return entry.first != focus_; });
 
   std::vector<Json> events;
   for (const auto& [stop, others] : shown) {
