@@ -3,7 +3,8 @@
 import re
 
 _SECRET_NAME = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(KEY|TOKEN)(?![A-Z])|(?<![A-Z])(PASS|AUTH|COOKIE|PAT)\b",
+    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|(KEYS?|TOKEN)(?![A-Z])"
+    r"|(?<![A-Z])(PASS|AUTH|COOKIES?|PAT)\b|(API|ACCESS|REFRESH|BEARER) TOKENS|(?<=[A-Z] )PWD\b"
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
 _SHORTEST = 6  # Anything shorter would also match what is no secret.

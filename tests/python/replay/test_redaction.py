@@ -1,0 +1,13 @@
+import pytest
+
+from viceroy.replay.redaction import names_a_secret
+
+
+@pytest.mark.parametrize("name", ["MYSQL_PWD", "AUTHORIZATION", "API_KEYS", "ACCESS_TOKENS"])
+def test_a_secrets_name_is_known(name):
+    assert names_a_secret(name)
+
+
+@pytest.mark.parametrize("name", ["PWD", "OLDPWD", "MAX_TOKENS", "TOKENIZERS_PARALLELISM", "PATH"])
+def test_an_ordinary_name_is_not_taken_for_one(name):
+    assert not names_a_secret(name)
