@@ -111,7 +111,8 @@ def describe(
     modules.drop_stale_bytecode()
     environment = _environment(command)
     # A bootstrap often sets what a library reads at import, so it gets an interpreter without any.
-    preload = _modules_to_preload() if bootstrap is None else []
+    # So does a binding: OpenMP would put its threads back on the CPUs that it saw when it loaded.
+    preload = _modules_to_preload() if bootstrap is None and not bindings else []
     program = os.path.abspath(command.program) if "/" in command.program else command.program
     arguments = [command.arg0 or program, *command.args]
     early = sorted(item for item in environment.items() if _EARLY_NAME.fullmatch(item[0]))

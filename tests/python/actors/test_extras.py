@@ -54,7 +54,8 @@ def test_a_mesh_of_no_dimensions_is_a_world_of_one(spawn_procs):
     assert [environment[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")] == list("011")
 
 
-def test_each_proc_keeps_its_binding_and_command_when_respawned(spawn_procs):
+def test_each_proc_keeps_its_binding_and_command_when_respawned(spawn_procs, monkeypatch):
+    monkeypatch.setenv("VICEROY_PRELOAD", "torch")  # Its OpenMP would undo the binding.
     cpus = sorted(os.sched_getaffinity(0))
     procs = spawn_procs(
         2,
