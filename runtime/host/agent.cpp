@@ -1,5 +1,6 @@
 #include "host/agent.hpp"
 
+#include <sched.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -21,6 +22,7 @@ using wire::Outcome;
 
 namespace {
 constexpr auto longest_parking = 30s;
+constexpr auto lingering = 100us;
 // A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
 constexpr auto last_words = 25s;
 
@@ -80,8 +82,14 @@ Agent::Agent(std::filesystem::path directory, wire::HostId host, os::Fd controll
 }
 
 void Agent::run() {
+  os::Clock::time_point last_arrival;
   while (running_) {
-    loop_.poll(true);
+    // An answer often comes sooner than this thread could sleep and be woken. During a cast, the
+    // procs need the CPU more.
+    const bool busy = combiner_.idle() && os::Clock::now() < last_arrival + lingering;
+    if (busy) ::sched_yield();
+    loop_.poll(!busy);
+    if (!arrivals_.empty()) last_arrival = os::Clock::now();
     handle_arrivals();
     for (const Address& address : std::exchange(unflushed_, {}))
       if (const Proc* proc = procs_.find(address); proc && proc->peer) proc->peer->flush();

@@ -23,6 +23,7 @@ class Combiner {
   void expect(const wire::Header& cast, std::size_t replies);
   /// Releases `reply`, now or later.
   void add(wire::Message reply);
+  bool idle() const { return held_.empty(); }
   /// Call before passing on anything that must not overtake a reply.
   void release_all();
 
