@@ -1,4 +1,4 @@
-"""Viceroy: a Jupyter kernel and debugger for GPU clusters."""
+"""Viceroy: a Jupyter kernel and debugger for distributed training."""
 
 import importlib.util
 from typing import Any

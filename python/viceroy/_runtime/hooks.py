@@ -3,6 +3,7 @@
 A plugin is a module with any of these functions. They are loaded in every proc, so they import
 little.
 
+    before_fork()                            in the zygote: work that its procs need not repeat
     start_controller(), start_proc()         once, before any actor
     settings(mesh: Target) -> Any            in the spawner; pickled with the spawn
     observe(instance, settings)              on the actor's thread, before its constructor is

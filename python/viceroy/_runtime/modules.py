@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import sys
 import time
@@ -10,18 +11,26 @@ from types import ModuleType
 from viceroy._runtime import sources
 
 _checked = time.time_ns()
-_preloaded: frozenset[str] = frozenset()
+_preloaded = 0  # How many modules the zygote had.
 
 
 def mark_preloaded() -> None:
     """What is imported now is not the user's, and need never be looked at again."""
     global _preloaded, _checked
-    _preloaded, _checked = frozenset(sys.modules), time.time_ns()
+    _preloaded, _checked = len(sys.modules), time.time_ns()
+
+
+def _imported_since_preload() -> list[str]:
+    """Without touching the others, which would unshare their pages."""
+    count = max(len(sys.modules) - _preloaded, 0)
+    while True:
+        with contextlib.suppress(RuntimeError):  # Another thread has just imported something.
+            return list(itertools.islice(reversed(sys.modules), count))
 
 
 def _users_modules() -> dict[str, tuple[str, str | None]]:
     found = {}
-    for name in sys.modules.keys() - _preloaded:
+    for name in _imported_since_preload():
         module = sys.modules.get(name)
         attributes = vars(module) if type(module) is ModuleType else {}
         path = attributes.get("__file__")

@@ -40,7 +40,9 @@ def _take_on(setup: dict[str, Any], rank: int) -> None:
     with contextlib.suppress(OSError):
         os.chdir(setup["directory"])
     sys.path[:] = dict.fromkeys(setup["import_path"] + sys.path)
-    sys.path_importer_cache.clear()
+    # Just the folders that did not exist. Freeing the other finders would unshare 5 MiB.
+    for folder in [name for name, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[folder]
     sys.modules["__main__"] = ModuleType("__main__")
     config.configure(**setup["config"])
     if cpus := setup["cpus"]:

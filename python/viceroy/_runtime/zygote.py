@@ -22,7 +22,7 @@ from viceroy._native import node
 def main() -> None:
     node.die_with(os.getppid())
     gc.disable()
-    from viceroy._runtime import alias, hooks, modules, proc
+    from viceroy._runtime import alias, hooks, modules, proc, sources
 
     alias.install()
     importlib.import_module("viceroy.actor")
@@ -32,6 +32,8 @@ def main() -> None:
             with open(fds[0], "rb") as file:
                 request = json.load(file)
             _preload(request["spec"]["preload"])
+            hooks.run("before_fork")
+            sources.is_users("")  # Fills its cache.
             setup = pickle.loads(base64.b64decode(request["spec"]["setup"]))
             modules.mark_preloaded()
             gc.freeze()  # The collector would otherwise write to every shared page.

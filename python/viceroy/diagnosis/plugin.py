@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import signal
+import sys
 import threading
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,11 @@ def _on_termination(number: int, _: object) -> None:
 def _restore_termination() -> None:
     if signal.getsignal(signal.SIGTERM) is _on_termination:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def before_fork() -> None:
+    if "viceroy.collectives.groups" in sys.modules:
+        importlib.import_module("viceroy.diagnosis.ledger")
 
 
 def start_proc() -> None:

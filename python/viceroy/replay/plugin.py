@@ -1,6 +1,7 @@
 """Joins the recorder to the runtime: it follows each actor, and failures get their traces."""
 
 import functools
+import importlib
 import json
 import shutil
 import sys
@@ -17,6 +18,12 @@ from viceroy.replay import settings as settings_
 from viceroy.replay.journal import current, journal_set_to
 from viceroy.replay.peers import TappedLink
 from viceroy.replay.recorder import Recorder
+
+
+def before_fork() -> None:
+    process.cpu()
+    if "torch" in sys.modules:
+        importlib.import_module("viceroy.replay.training")
 
 
 def start_proc() -> None:
