@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 CELL = """
@@ -21,6 +23,7 @@ print(*set(mesh.package.call().get().values()))
 """
 
 
+@pytest.mark.timeout(1800)  # With an empty ccache it compiles everything.
 def test_pip_installs_a_package_whose_kernel_runs_meshes(tmp_path):
     prefix = tmp_path / "env"
     subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", prefix], check=True)

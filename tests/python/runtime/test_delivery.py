@@ -195,8 +195,8 @@ def test_a_sender_that_outruns_a_channel_waits_and_loses_nothing(spawn_procs):
     pouring.get(60)
 
 
-def test_many_calls_leave_memory_and_descriptors_flat(spawn_procs):
-    """VICEROY_CALLS=1000000 makes it a million."""
+@pytest.mark.timeout(900)
+def test_a_million_calls_leave_memory_and_descriptors_flat(spawn_procs):
     mesh = spawn_procs().spawn("recorder", Recorder)
     agent = viceroy._runtime.connection.current().agent.pid
 
@@ -207,6 +207,6 @@ def test_many_calls_leave_memory_and_descriptors_flat(spawn_procs):
         return np.array([usage(os.getpid()), usage(agent), mesh.usage.call_one().get(60)])
 
     before = after(10_000)
-    growth = after(int(os.environ.get("VICEROY_CALLS", "100000"))) - before
+    growth = after(1_000_000) - before
     assert (growth[:, 0] < 2 << 20).all(), growth
     assert (growth[:, 1] <= 0).all(), growth
