@@ -11,6 +11,8 @@ from torch.distributed.algorithms.join import Join
 import faulty_jobs as jobs
 from viceroy import debug
 
+pytestmark = pytest.mark.alone
+
 QUIET = {
     jobs.different_dtypes: ("collective_mismatch", [3], "int32[4]", "float32[4]"),
     jobs.swapped_reductions: (
