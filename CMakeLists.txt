@@ -22,6 +22,7 @@ find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(sys.base_prefix, end='')"
                 OUTPUT_VARIABLE VICEROY_PREFIX)
 list(PREPEND CMAKE_PREFIX_PATH ${VICEROY_PREFIX})
+set(THREADS_PREFER_PTHREAD_FLAG ON)  # As GoogleTest does, so that builds without it compile alike.
 find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)
 include(cmake/components.cmake)
