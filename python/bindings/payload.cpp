@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 
+#include "bytes.hpp"
 #include "gil.hpp"
 #include "submodule.hpp"
 
@@ -10,22 +11,6 @@ namespace py = pybind11;
 
 namespace viceroy::bindings {
 namespace {
-class View {
- public:
-  explicit View(py::handle object) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_ANY_CONTIGUOUS) != 0)
-      throw py::error_already_set();
-  }
-  View(const View&) = delete;
-  ~View() { PyBuffer_Release(&buffer_); }
-  std::string_view bytes() const {
-    return {static_cast<const char*>(buffer_.buf), static_cast<std::size_t>(buffer_.len)};
-  }
-
- private:
-  Py_buffer buffer_{};
-};
-
 void bind(py::module_& module) {
   py::class_<wire::Body>(module, "Block", py::buffer_protocol()).def_buffer([](wire::Body& body) {
     return py::buffer_info(reinterpret_cast<unsigned char*>(body.block().data()),
@@ -37,12 +22,12 @@ const bool registered = submodule("payload", bind);
 }  // namespace
 
 wire::Body to_body(const py::tuple& payload, std::uint64_t limit) {
-  const View pickle(payload[0]);
-  std::deque<View> buffers;
-  std::vector<std::string_view> parts{pickle.bytes()};
-  std::uint64_t size = pickle.bytes().size();
+  const Bytes pickle(payload[0]);
+  std::deque<Bytes> buffers;
+  std::vector<std::string_view> parts{pickle.view()};
+  std::uint64_t size = pickle.view().size();
   for (const py::handle buffer : payload[1]) {
-    parts.push_back(buffers.emplace_back(buffer).bytes());
+    parts.push_back(buffers.emplace_back(buffer).view());
     size += parts.back().size();
   }
   if (size > limit)

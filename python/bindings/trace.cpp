@@ -5,6 +5,7 @@
 #include <array>
 #include <forward_list>
 
+#include "bytes.hpp"
 #include "submodule.hpp"
 #include "trace/confine.hpp"
 #include "trace/file.hpp"
@@ -15,25 +16,7 @@ namespace fs = std::filesystem;
 using namespace viceroy;
 
 namespace {
-/// The bytes of a contiguous Python buffer, held for as long as this lives.
-class Bytes {
- public:
-  explicit Bytes(py::handle object) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_ANY_CONTIGUOUS) != 0)
-      throw py::error_already_set();
-  }
-  Bytes(const Bytes&) = delete;
-  Bytes& operator=(const Bytes&) = delete;
-  ~Bytes() { PyBuffer_Release(&buffer_); }
-
-  std::string_view view() const {
-    return {static_cast<const char*>(buffer_.buf), static_cast<std::size_t>(buffer_.len)};
-  }
-
- private:
-  Py_buffer buffer_{};
-};
-
+using bindings::Bytes;
 using Append = void (trace::Log::*)(std::uint8_t, trace::Fields);
 
 /// A record of `views` and then `buffers`. The GIL is held throughout, which is what lets several
