@@ -61,7 +61,6 @@ class Inbox : public Queue {
   Inbox(wire::Id port, std::optional<Expected> expected, bool eager);
 
   wire::Id port() const { return port_; }
-  bool is_channel() const { return !expected_; }
   std::size_t expected() const { return answered_.size(); }
   std::size_t remaining() const { return remaining_; }
 
