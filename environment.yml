@@ -25,6 +25,8 @@ dependencies:
   - elfutils
   - zstd
   - xxhash
+  - rdma-core
+  - cuda-cudart-dev_linux-64  # For cuda.h alone: the driver is loaded at run time.
   # Python, at run time
   - cloudpickle
   - comm
@@ -32,6 +34,7 @@ dependencies:
   - rich
   - jinja2
   - opentelemetry-api
+  - python-kubernetes
   # Notebooks
   - pytorch=2.13.*=cpu*
   - numpy
@@ -41,6 +44,9 @@ dependencies:
   - jupyterlab
   - nbclient
   - ipykernel
+  - transformers
+  - accelerate
+  - lightning
   # Tests and linters
   - gtest
   - pytest
@@ -54,8 +60,12 @@ dependencies:
   - mypy
   - debugpy
   - code-server=4.114
+  - kubernetes-server
+  - etcd
   - clang-tools=22.1.0
   - clangxx=22.1.0
   - compiler-rt=22
   - pip:
       - playwright
+      - ray
+      - torchft
