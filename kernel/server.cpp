@@ -35,13 +35,9 @@ bool has(const nl::json& content, const char* key, const nl::json& value) {
   return content.contains(key) && content[key] == value;
 }
 
-/// Sends this thread a harmless signal at intervals. xeus waits for input with no timeout, and so
-/// would miss an interrupt that came just before the wait, or to another thread.
+/// Sends this thread a harmless signal at intervals; `viceroy.kernel.interrupts` has its handler.
+/// xeus waits for input with no timeout, and so would not see that the prompt's cell has ended.
 std::jthread nudge_this_thread() {
-  struct sigaction action{};
-  action.sa_handler = [](int) {};
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGURG, &action, nullptr);
   const SignalsBlocked blocked;
   return std::jthread([waiter = pthread_self()](const std::stop_token& stop) {
     std::mutex mutex;

@@ -82,7 +82,9 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, name="viceroy", env=None, **options):
+    def __init__(self, name="viceroy", env=None, setup=None, **options):
+        """`setup` is a cell that is run first, and again in the kernel that replaces a hung one."""
+        self.setup = setup
         self._home = tempfile.TemporaryDirectory(prefix="ipython-")
         self._cells = defaultdict(Cell)
         self._seq = 0
@@ -94,10 +96,22 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels(hb=False)
         try:
-            self.client.wait_for_ready(TIMEOUT)
+            self._begin()
         except BaseException:
             self.close()
             raise
+
+    def _begin(self):
+        self.client.wait_for_ready(TIMEOUT)
+        setup, self.setup = self.setup, None  # A setup that hangs is not tried again.
+        if setup:
+            self.run(setup)
+        self.setup = setup
+
+    def restart(self, now=False):
+        self.manager.restart_kernel(now=now)
+        self.events.clear()
+        self._begin()
 
     def __enter__(self):
         return self
@@ -161,7 +175,9 @@ class Kernel:
         return found[0].get("body")
 
     def wait_until(self, condition, timeout=TIMEOUT):
-        """Takes in the kernel's messages until `condition()` is true, and returns its value."""
+        """Takes in the kernel's messages until `condition()` is true, and returns its value.
+
+        A kernel that hangs or dies is replaced, so that the tests that share it do not all fail."""
         deadline = time.monotonic() + timeout
         names = ("iopub", "shell", "control", "stdin")
         channels = {name: getattr(self.client, f"{name}_channel") for name in names}
@@ -169,9 +185,10 @@ class Kernel:
         for channel in channels.values():
             poller.register(channel.socket, zmq.POLLIN)
         while not (value := condition()):
-            assert time.monotonic() < deadline, f"timed out; last heard: {self._last_words()}"
-            ready = dict(poller.poll(1000))
-            assert ready or self.manager.is_alive(), f"the kernel died: {self._last_words()}"
+            if time.monotonic() >= deadline:
+                self._give_up("timed out")
+            if not poller.poll(1000) and not self.manager.is_alive():
+                self._give_up("the kernel died")
             for name, channel in channels.items():
                 for _ in range(100):
                     if not channel.msg_ready():
@@ -192,6 +209,8 @@ class Kernel:
         else:
             cell.reply = message["content"]
 
-    def _last_words(self):
+    def _give_up(self, why):
         cells = list(self._cells.values())[-2:]
-        return [(c.stdout[-1000:], c.stderr[-1000:], c.traceback, c.prompts[-1:]) for c in cells]
+        heard = [(c.stdout[-1000:], c.stderr[-1000:], c.traceback, c.prompts[-1:]) for c in cells]
+        self.restart(now=True)
+        raise AssertionError(f"{why}; last heard: {heard}")

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from viceroy.kernel import lifetime
+from viceroy.kernel import interrupts
 
 
 class EventLoop:
@@ -36,7 +36,7 @@ class EventLoop:
                 signal.signal(signal.SIGINT, lambda number, frame: self._interrupt_running_task())
                 self._loop.run_forever()
         finally:
-            lifetime.ignore_interrupts()
+            interrupts.ignore()
             for descriptor in descriptors:
                 self._loop.remove_reader(descriptor)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.completer import provisionalcompleter, rectify_completions
 
-from viceroy.kernel import comms, errors, lifetime, meshes, requests
+from viceroy.kernel import comms, errors, interrupts, lifetime, meshes, requests
 from viceroy.kernel._xeus import Channels, Parent
 from viceroy.kernel.client import Client, to_json
 from viceroy.kernel.event_loop import EventLoop
@@ -30,6 +30,7 @@ class Kernel:
         self.client = Client(channels)
         self.comm_manager = comms.connect(self.client, self)
         self.loop = EventLoop()
+        self._interrupts = interrupts.Watcher()
         self._rank_output = meshes.take_control(self.client)
         self.shell = IPKernelApp.instance().make_shell(ipython_options)
         self.shell.kernel = self
@@ -59,12 +60,13 @@ class Kernel:
                 is_cell = kind == "execute_request" and not message["content"].get("silent")
                 requests.begin(requests.Request(parent, message), is_cell)
                 self.loop.make_current()
+                self._interrupts.resume()
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 return to_json(self._dispatch(kind, message))
             finally:
-                lifetime.ignore_interrupts()
+                interrupts.ignore()
         except BaseException as error:
-            lifetime.ignore_interrupts()  # The interrupt may have come in the `finally`.
+            interrupts.ignore()  # The interrupt may have come in the `finally`.
             failure = errors.content(error, traceback.format_exception_only(error))
             count = self.shell.execution_count - 1
             reply = {"status": "error", "execution_count": count, **failure}
@@ -73,6 +75,7 @@ class Kernel:
     def idle(self, *descriptors: int) -> None:
         if self.shell.exit_now:
             lifetime.end()
+        self._interrupts.resume()
         self.loop.run_until_readable(*descriptors)
 
     def debug(self, request: str) -> bytes:

@@ -18,7 +18,7 @@ from xeus_python_shell.display import XDisplayHook
 
 from viceroy import magics
 from viceroy._runtime import sources
-from viceroy.kernel import cells, errors, lifetime, requests
+from viceroy.kernel import cells, errors, interrupts, requests
 
 
 class _Compiler(CachingCompiler):  # type: ignore[misc]
@@ -70,8 +70,8 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         """An interrupt in these could leave a lock held, and every later cell waiting for it."""
         super().init_history()
         history = self.history_manager
-        history.store_inputs = lifetime.interrupts_deferred()(history.store_inputs)
-        history.store_output = lifetime.interrupts_deferred()(history.store_output)
+        history.store_inputs = interrupts.deferred()(history.store_inputs)
+        history.store_output = interrupts.deferred()(history.store_output)
 
     def init_hooks(self) -> None:
         super().init_hooks()

@@ -28,10 +28,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kernel(folder):
-    with Kernel(cwd=folder) as kernel:
-        kernel.run("import os\nfrom monarch.actor import *")
-        kernel.run(GREETER.format(greeting="'hello'"))
-        kernel.run("kept = this_host().spawn_procs(name='kept').spawn('bystander', Greeter)")
+    setup = [
+        "import os\nfrom monarch.actor import *",
+        GREETER.format(greeting="'hello'"),
+        "kept = this_host().spawn_procs(name='kept').spawn('bystander', Greeter)",
+    ]
+    with Kernel(cwd=folder, setup="\n".join(setup)) as kernel:
         yield kernel
 
 

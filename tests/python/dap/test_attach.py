@@ -53,8 +53,7 @@ def name(rank):
 
 @pytest.fixture(scope="module")
 def kernel():
-    with Kernel() as kernel:
-        kernel.run(CELL)
+    with Kernel(setup=CELL) as kernel:
         yield kernel
 
 

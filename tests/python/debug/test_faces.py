@@ -21,8 +21,9 @@ mesh = procs.spawn("trainers", Trainer)
 
 @pytest.fixture(scope="module")
 def kernel():
-    with Kernel() as kernel:
-        kernel.run("from viceroy.actor import *; procs = this_host().spawn_procs({'gpus': 2})")
+    with Kernel(
+        setup="from viceroy.actor import *; procs = this_host().spawn_procs({'gpus': 2})"
+    ) as kernel:
         yield kernel
 
 

@@ -100,6 +100,7 @@ def panel(kernel):
 
 @pytest.fixture(scope="module")
 def counters(kernel):
+    kernel.setup = ACTOR
     kernel.run(ACTOR)
 
 

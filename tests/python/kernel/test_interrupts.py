@@ -1,9 +1,13 @@
 """An interrupt stops the cell and nothing else."""
 
+import ctypes
 import os
 import signal
 
+import psutil
 import pytest
+
+from kernel_client import Kernel
 
 
 def interrupted(kernel, code, interrupt=None):
@@ -109,3 +113,41 @@ def interrupt_before_unlocking(frame, event, argument):
 sys.setprofile(interrupt_before_unlocking)""")
     assert kernel.execute("1").error["ename"] == "KeyboardInterrupt"
     assert kernel.run("2").result == "2"
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "time.sleep(1000)",
+        "threading.Event().wait()",
+        "os.read(os.pipe()[0], 1)",
+        "await asyncio.sleep(1000)",
+        "await asyncio.to_thread(input)",
+        "asyncio.run(asyncio.sleep(1000))",
+        "from viceroy.actor import Channel; Channel.open()[1].recv().get()",
+    ],
+)
+def test_a_signal_that_does_not_wake_the_main_thread(kernel, wait):
+    """One sent to another thread stands for one that comes just before the wait."""
+    other = kernel.run("""import asyncio, signal, threading
+async def borrow_the_wakeup_descriptor():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, print)
+asyncio.run(borrow_the_wakeup_descriptor())
+other = threading.Thread(target=threading.Event().wait, daemon=True)
+other.start()
+other.native_id""").result
+
+    def interrupt_the_other_thread():
+        kernel.wait_until(lambda: psutil.Process(kernel.pid).status() == psutil.STATUS_SLEEPING)
+        assert ctypes.CDLL(None).tgkill(kernel.pid, int(other), signal.SIGINT) == 0
+
+    cell = interrupted(kernel, wait, interrupt_the_other_thread)
+    assert cell.error["ename"] == "KeyboardInterrupt"
+
+
+def test_a_kernel_that_hangs_fails_one_test_only():
+    with Kernel(setup="kept = 1") as kernel:
+        cell = kernel.start("import time; time.sleep(1000)")
+        with pytest.raises(AssertionError, match="timed out"):
+            kernel.wait_until(lambda: cell.done, timeout=0)
+        assert kernel.run("kept").result == "1"

@@ -35,6 +35,7 @@ workers = this_host().spawn_procs({"gpus": 2}).spawn("workers", Worker)
 @pytest.fixture(scope="module", autouse=True)
 def workers(kernel):
     """The number of the cell that defines them."""
+    kernel.setup = WORKERS
     return kernel.run(WORKERS).reply["execution_count"]
 
 

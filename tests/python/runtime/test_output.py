@@ -27,8 +27,7 @@ talkers.initialized.get()
 
 @pytest.fixture(scope="module")
 def kernel():
-    with Kernel() as kernel:
-        kernel.run(SETUP)
+    with Kernel(setup=SETUP) as kernel:
         yield kernel
 
 

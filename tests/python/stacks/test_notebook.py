@@ -51,8 +51,7 @@ while not hung(debug.stacks(trainers).groups):
 @pytest.fixture(scope="module")
 def kernel():
     """Its four DDP ranks hang, because rank 2 has skipped a backward pass."""
-    with Kernel() as kernel:
-        kernel.run(TRAINER)
+    with Kernel(setup=TRAINER) as kernel:
         yield kernel
 
 
