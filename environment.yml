@@ -69,3 +69,6 @@ dependencies:
       - playwright
       - ray
       - torchft
+      # TorchFT 0.2 imports a class that version 1.46 has dropped.
+      - opentelemetry-sdk==1.44.0
+      - opentelemetry-exporter-otlp-proto-http==1.44.0
