@@ -15,6 +15,8 @@ little.
     waiting(call, seconds), waited(call)     each second that a call blocks, and when that ends
     stopping(target: Target | None)          in the caller, before it stops ranks; None at exit
     interrupted(call)                        at Ctrl-C in `get`
+    transfer(kind, what, owners)             as an RDMA transfer starts, with each owner's proc mesh
+                                             and rank; returns a TransferFollower or None
 """
 
 import functools
@@ -28,7 +30,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from viceroy._runtime.errors import RemoteFailure as RemoteFailure
 from viceroy._runtime.sources import PACKAGE
@@ -40,6 +42,10 @@ if TYPE_CHECKING:
     from viceroy._runtime.targets import Target
 
 _PLUGINS = ("collectives", "diagnosis", "stacks", "replay", "debug")
+
+type TransferState = Literal["issued", "waiting", "finished", "failed"]
+"""A transfer that has started is "issued" while nobody waits for it."""
+type TransferFollower = Callable[[TransferState], None]
 
 
 @dataclass

@@ -106,6 +106,10 @@ class Link:
         with supervision.explaining():
             hooks.run("explain", error, call)
 
+    def outside[T](self, name: str, fetch: Callable[[], T]) -> T:
+        """What `fetch` gives, for dealings that are no messages, such as lending memory."""
+        return fetch()
+
     def new_id(self) -> int:
         return connection.new_id()
 

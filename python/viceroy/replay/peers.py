@@ -1,6 +1,7 @@
 """An actor's link to other actors, as a source of inputs: live, and with nobody there."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from viceroy._runtime import future, hooks
@@ -78,6 +79,9 @@ class TappedLink(Link):
 
         vars(error).update(current.journal.input("an error's explanation", fetch))
 
+    def outside[T](self, name: str, fetch: Callable[[], T]) -> T:
+        return current.journal.input(name, fetch) if current.journal else fetch()
+
     def new_id(self) -> int:
         fetch = super().new_id
         return current.journal.input("mesh id", fetch) if current.journal else fetch()
@@ -88,6 +92,11 @@ class DeadEnd(TappedLink):
 
     def _request(self, *args: Any) -> Source:
         return unconnected_source("")
+
+    def outside[T](self, name: str, fetch: Callable[[], T]) -> T:
+        if current.journal is None:
+            raise RuntimeError(f"{name} on another thread than the actor's is not recorded")
+        return super().outside(name, fetch)
 
     def post(self, heading: Heading, payload: Payload, port: PortAddress | None = None) -> None: ...
 
