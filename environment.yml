@@ -25,6 +25,7 @@ dependencies:
   - elfutils
   - zstd
   - xxhash
+  - libsodium>=1.0.19
   - rdma-core
   - cuda-cudart-dev_linux-64  # For cuda.h alone: the driver is loaded at run time.
   # Python, at run time

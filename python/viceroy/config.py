@@ -39,6 +39,10 @@ _EFFECTIVE: dict[str, Any] = {
     "error_grace": "2s",
     "host_timeout": "1m",
     "message_delivery_timeout": "30s",
+    "rdma_allow_tcp_fallback": True,
+    "rdma_backend": "auto",
+    "rdma_disable_ibverbs": False,
+    "rdma_ibverbs_target": "",
     "stop_timeout": "10s",
 }
 _DEFAULTS = (

@@ -10,6 +10,7 @@ _SAME_MODULE = {
     "monarch": "viceroy",
     "monarch.actor": "viceroy.actor",
     "monarch.config": "viceroy.config",
+    "monarch.rdma": "viceroy.rdma",
     "monarch.spmd": "viceroy.spmd",
 }
 _SOURCE = "monarch._src.actor"

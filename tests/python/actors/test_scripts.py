@@ -93,7 +93,6 @@ def test_what_viceroy_lacks_says_so(run_script):
     statements = [
         "import monarch.job",
         "from monarch import job",
-        "from monarch.rdma import RDMABuffer",
         "from monarch._src.job.job import SSHJob",
         "from monarch._src.actor.mock import patch_tensor_engine",
         "from monarch import Tensor",

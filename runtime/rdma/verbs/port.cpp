@@ -1,0 +1,107 @@
+#include "rdma/verbs/port.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <format>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "rdma/cuda/gpu.hpp"
+#include "rdma/process.hpp"
+
+namespace viceroy::rdma::verbs {
+namespace {
+struct OpenCards {
+  std::mutex mutex;
+  std::map<std::string, std::shared_ptr<const Card>> by_name;
+};
+
+std::shared_ptr<const Card> open(ibv_device* device, const std::string& name) {
+  const Api& ibv = api();
+  if (device->transport_type != IBV_TRANSPORT_IB)
+    throw Error(Cause::unsuitable, "it is neither InfiniBand nor RoCE");
+  auto& cards = per_process<OpenCards>();
+  const std::lock_guard lock(cards.mutex);
+  std::shared_ptr<const Card>& card = cards.by_name[name];
+  ibv_device_attr limits{};
+  // The query fails once the device has been removed, as by a reload of its driver.
+  if (card && ibv.query_device(card->context.get(), &limits) == 0) return card;
+  auto context = own(ibv.open_device(device), ibv.close_device, "open it");
+  auto domain = own(ibv.create_domain(context.get()), ibv.destroy_domain, "use it");
+  if (const int code = ibv.query_device(context.get(), &limits))
+    throw Error(Cause::unsuitable, explain("query it", code));
+  card = std::make_shared<Card>(name, seat_of(std::filesystem::path(device->ibdev_path) / "device"),
+                                std::move(context), std::move(domain), limits);
+  return card;
+}
+
+std::optional<Port> look_at(const std::shared_ptr<const Card>& card, std::uint8_t number) {
+  Port port{card, number};
+  ibv_context* context = card->context.get();
+  // The exported function fills the start of the structure, which has all that is used here.
+  auto* state = reinterpret_cast<_compat_ibv_port_attr*>(&port.state);
+  if (api().query_port(context, number, state) != 0 || port.state.state != IBV_PORT_ACTIVE)
+    return std::nullopt;
+  int best = 0;
+  for (int index = 0; index < (port.is_infiniband() ? 1 : port.state.gid_tbl_len); ++index) {
+    ibv_gid_entry entry{};
+    if (api().query_gid(context, number, index, &entry, 0, sizeof entry) != 0) continue;
+    const int merit =
+        merit_of(std::bit_cast<Gid>(entry.gid), entry.gid_type == IBV_GID_TYPE_ROCE_V2);
+    if (merit <= best) continue;
+    best = merit;
+    port.gid = entry;
+  }
+  return best > 0 ? std::optional(port) : std::nullopt;
+}
+}  // namespace
+
+std::string Port::describe() const {
+  if (is_infiniband()) return std::format("{} port {} (InfiniBand)", card->name, number);
+  return std::format("{} port {} (RoCE v{}, GID {})", card->name, number,
+                     gid.gid_type == IBV_GID_TYPE_ROCE_V2 ? 2 : 1, gid.gid_index);
+}
+
+std::vector<Port> active_ports(const std::string& chosen) {
+  const Api& ibv = api();
+  int count = 0;
+  const std::unique_ptr<ibv_device*[], decltype(ibv.free_devices)> devices(ibv.list_devices(&count),
+                                                                           ibv.free_devices);
+  if (!devices || count == 0)
+    throw Error(Cause::unsuitable,
+                "no RDMA device; load the card's driver and ib_uverbs, and give a container "
+                "/dev/infiniband");
+  std::vector<Port> ports;
+  std::string reasons;
+  for (int index = 0; index < count; ++index) {
+    const std::string name = ibv.device_name(devices[index]);
+    std::string reason = "no port is active; check the cable, the address and `rdma link`";
+    try {
+      if (!chosen.empty() && name != chosen)
+        throw Error(Cause::unsuitable, "rdma_ibverbs_target asks for " + chosen);
+      const auto card = open(devices[index], name);
+      for (int number = 1; number <= card->limits.phys_port_cnt; ++number)
+        if (auto port = look_at(card, static_cast<std::uint8_t>(number))) ports.push_back(*port);
+    } catch (const Error& error) {
+      reason = error.what();
+    }
+    reasons += std::format("{}{}: {}", reasons.empty() ? "" : ". ", name, reason);
+  }
+  if (ports.empty()) throw Error(Cause::unsuitable, reasons);
+  return ports;
+}
+
+Port choose_port(int gpu, const std::string& chosen) {
+  std::vector<Port> ports = active_ports(chosen);
+  // Beside InfiniBand, an Ethernet port is usually the storage or management network.
+  if (std::ranges::any_of(ports, &Port::is_infiniband))
+    std::erase_if(ports, [](const Port& port) { return !port.is_infiniband(); });
+  std::ranges::stable_sort(ports, {}, [](const Port& port) { return port.card->name; });
+  if (gpu == kHost) return ports.front();
+  std::vector<Seat> seats;
+  seats.reserve(ports.size());
+  for (const Port& port : ports) seats.push_back(port.card->seat);
+  return ports[nearest(seats, seat_of("/sys/bus/pci/devices/" + cuda::pci_address(gpu)), gpu)];
+}
+}  // namespace viceroy::rdma::verbs

@@ -1,0 +1,178 @@
+"""What can be lent, what is refused, and how long memory is kept."""
+
+import array
+import gc
+import mmap
+import pickle
+import threading
+import weakref
+
+import numpy
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from viceroy.rdma import RDMAAction, RDMABuffer
+
+DATA = bytes(range(16))
+KINDS = {
+    "bytearray": lambda data: bytearray(data),
+    "memoryview": lambda data: memoryview(bytearray(data)).cast("f"),
+    "array": lambda data: array.array("i", data),
+    "mmap": lambda data: (memory := mmap.mmap(-1, 16), memory.write(data))[0],
+    "numpy": lambda data: numpy.frombuffer(data, numpy.int16).copy(),
+    "record": lambda data: numpy.frombuffer(data, [("Odd", "i4"), ("b", "f4")]).copy(),
+    "bfloat16": lambda data: torch.frombuffer(bytearray(data), dtype=torch.bfloat16).clone(),
+    "parameter": lambda data: torch.nn.Parameter(torch.frombuffer(bytearray(data), dtype=float)),
+    "slice": lambda data: torch.frombuffer(bytearray(8) + data, dtype=torch.int32).clone()[2:],
+}
+
+
+def read(buffer):
+    target = bytearray(buffer.size())
+    buffer.read_into(target).get()
+    return target
+
+
+@pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+def test_each_kind_of_memory_serves_at_both_ends(make):
+    buffer, target = RDMABuffer(make(DATA)), make(bytes(16))
+    assert buffer.size() == 16
+    buffer.read_into(target).get()
+    buffer.write_from(make(DATA[::-1])).get()
+    assert (read(RDMABuffer(target)), read(buffer)) == (DATA, DATA[::-1])
+
+
+def test_the_local_end_may_have_any_shape():
+    target = torch.zeros(2, 3)
+    RDMABuffer(torch.arange(6.0)).read_into(target).get()
+    assert target.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+def freed():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch.ones(8)[::2], r"not contiguous \(shape \(4,\), strides \(2,\)\)"),
+        (lambda: numpy.ones((2, 2)).T, "not contiguous"),
+        (lambda: torch.ones(4).to_sparse(), "sparse"),
+        (lambda: torch.ones(4, device="meta"), "is on meta"),
+        (lambda: torch.ones(4, dtype=torch.cfloat).conj(), "lazy conjugate"),
+        (freed, "its storage was freed"),
+        (lambda: numpy.array([None] * 4), "holds Python objects"),
+        (lambda: [1, 2, 3, 4], "is of type list"),
+    ],
+)
+def test_unsuitable_memory_is_refused_at_once_in_every_role(make, cause):
+    buffer = RDMABuffer(bytearray(16))
+    for use in (RDMABuffer, buffer.read_into, buffer.write_from):
+        with pytest.raises(ValueError, match=cause):
+            use(make())
+
+
+@pytest.mark.parametrize(
+    ("misuse", "cause"),
+    [
+        (lambda buffer: RDMABuffer(torch.ones(2, 2)), "must be 1-D, and has 2"),
+        (lambda buffer: RDMABuffer(torch.ones(0)), "is empty"),
+        (lambda buffer: buffer.read_into(bytearray(15)), "has 15 bytes, and the buffer has 16"),
+        (lambda buffer: buffer.write_from(bytes(17)), "has 17 bytes, and the buffer only 16"),
+        (lambda buffer: buffer.read_into(bytes(16)), "the target of a read is read-only"),
+        (lambda buffer: RDMABuffer(DATA).write_from(b"x"), "made from read-only memory"),
+        (lambda buffer: buffer.drop(timeout=-1), "seconds above 0, not -1"),
+        (lambda buffer: buffer.write_from(b"x", timeout=float("nan")), "not nan"),
+    ],
+)
+def test_misuse_names_its_cause_and_changes_nothing(misuse, cause):
+    buffer = RDMABuffer(bytearray(DATA))
+    with pytest.raises(ValueError, match=cause):
+        misuse(buffer)
+    assert read(buffer) == DATA
+
+
+def test_actions_refuse_swapped_arguments_and_atomics():
+    buffer = RDMABuffer(bytearray(4))
+    with pytest.raises(TypeError, match="not of type bytearray"):
+        RDMAAction().read_remote(bytearray(4), bytearray(4))
+    with pytest.raises(NotImplementedError, match="atomic"):
+        RDMAAction().fetch_add(buffer, bytearray(8), 1)
+    assert RDMAAction().submit().get() is None
+
+
+def test_an_action_refuses_just_the_overlaps_that_race():
+    memory = memoryview(bytearray(24))
+    buffers = {size: RDMABuffer(bytearray(size)) for size in range(1, 7)}
+
+    @settings(derandomize=True, database=None, deadline=None)
+    @given(st.lists(st.tuples(st.booleans(), st.integers(0, 18), st.integers(1, 6)), max_size=8))
+    def check(steps):
+        action, targets, sources = RDMAAction(), set(), set()
+        for reads, begin, size in steps:
+            local, span = memory[begin : begin + size], set(range(begin, begin + size))
+            add = action.read_remote if reads else action.write_remote
+            arguments = (local, buffers[size]) if reads else (buffers[size], local)
+            if span & (targets | sources if reads else targets):
+                with pytest.raises(ValueError, match="overlaps"):
+                    add(*arguments)
+            else:
+                add(*arguments)
+                (targets if reads else sources).update(span)
+
+    check()
+
+
+def test_a_handle_is_small_whatever_it_holds():
+    buffer = RDMABuffer(bytearray(1 << 20))
+    assert len(pickle.dumps(buffer)) < 600
+    assert pickle.loads(pickle.dumps(buffer)) == buffer
+
+
+def test_memory_is_kept_until_the_drop_and_no_longer():
+    memory, gone = numpy.arange(4), threading.Event()
+    weakref.finalize(memory, gone.set)
+    sent = pickle.dumps(RDMABuffer(memory))
+    del memory
+    gc.collect()
+    buffer = pickle.loads(sent)
+    assert not gone.is_set() and read(buffer) == numpy.arange(4).tobytes()
+    buffer.drop().get()
+    assert gone.wait(30)
+
+
+def test_lent_memory_cannot_be_resized_until_its_last_drop():
+    tensor, raw = torch.ones(8), bytearray(8)
+    first, second, third = RDMABuffer(tensor[:4]), RDMABuffer(tensor[4:]), RDMABuffer(raw)
+    first.drop().get()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    with pytest.raises(BufferError):
+        raw.clear()
+    second.drop().get()
+    third.drop().get()
+    raw.clear()
+    assert tensor.resize_(1000)[:8].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, torch.Tensor.set_])
+def test_a_tensor_that_moves_leaves_its_buffer_the_old_memory(move):
+    tensor = torch.ones(1 << 20)  # Large enough to be unmapped when it is freed.
+    buffer = RDMABuffer(tensor)
+    move(tensor)
+    tensor.fill_(2)
+    assert read(buffer) == torch.ones(1 << 20).numpy().tobytes()
+    buffer.drop().get()
+    assert (tensor == 2).all()
+
+
+def test_a_target_that_shrinks_before_the_wait_is_refused():
+    target = torch.zeros(4)
+    reading = RDMABuffer(torch.ones(4)).read_into(target)
+    target.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="its storage was freed"):
+        reading.get()
