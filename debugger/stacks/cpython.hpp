@@ -31,8 +31,7 @@ struct Position {
   bool operator==(const Position&) const = default;
 };
 
-/// The structures of CPython in another process. This is all that depends on its version, and it
-/// is written once for each, against that version's headers.
+/// The structures of CPython in another process. This is all that depends on its version.
 ///
 /// Objects are given by address. Whatever is not as expected throws `Unreadable`; every loop and
 /// length is bounded, since the process may free or reuse anything at any time.
@@ -40,6 +39,14 @@ class CPython {
  public:
   /// Throws `std::runtime_error` if the process runs another version than this was built for.
   CPython(Memory& memory, const Image& image);
+
+  /// The main interpreter's state, and where in it are the fields that are read.
+  struct Interpreter {
+    Address state = 0;
+    std::size_t threads = 0;
+    std::size_t gil = 0;
+    std::size_t modules = 0;
+  };
 
   /// Oldest first.
   std::vector<PythonThread> threads();
@@ -92,6 +99,6 @@ class CPython {
 
   Memory& memory_;
   Image image_;
-  Address interpreter_ = 0;
+  Interpreter interpreter_;
 };
 }  // namespace viceroy::stacks

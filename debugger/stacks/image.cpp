@@ -37,6 +37,7 @@ std::optional<Image> read_symbols(const std::string& path, Address base) {
       if (name == "_PyRuntime") image.runtime = bias + symbol.st_value;
       if (name == "Py_Version") image.version = bias + symbol.st_value;
       if (name == "PyCode_Type") image.code_type = bias + symbol.st_value;
+      if (name == "_Py_NoneStruct") image.none = bias + symbol.st_value;
       if (name == "PyType_Type") image.type_type = bias + symbol.st_value;
     }
   }

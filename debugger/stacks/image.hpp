@@ -10,6 +10,7 @@ struct Image {
   Address version = 0;    // Py_Version
   Address code_type = 0;  // PyCode_Type
   Address type_type = 0;  // PyType_Type
+  Address none = 0;       // _Py_NoneStruct
 };
 
 /// Finds CPython in the process's program or in its libpython. Empty if it has none.

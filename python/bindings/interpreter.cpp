@@ -1,11 +1,15 @@
 // What replay needs of CPython that Python code cannot reach.
 #include <deque>
 #include <string>
+#include <utility>
 
 #include "submodule.hpp"
 
 #define Py_BUILD_CORE
 #include <internal/pycore_frame.h>
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe.h>
+#endif
 #undef Py_BUILD_CORE
 
 namespace py = pybind11;
@@ -18,11 +22,24 @@ PyFrameObject* as_frame(py::handle frame) {
 
 /// A place on a frame's value stack, where loops keep their iterators. A running frame does not
 /// record its stack's depth, so the caller must know from the bytecode that `index` is in use.
-PyObject*& stack_slot(py::handle frame, int index) {
+auto& stack_slot(py::handle frame, int index) {
   _PyInterpreterFrame* data = as_frame(frame)->f_frame;
-  if (index < 0 || index >= data->f_code->co_stacksize) throw py::index_error("no such slot");
+  if (index < 0 || index >= frame.attr("f_code").attr("co_stacksize").cast<int>())
+    throw py::index_error("no such slot");
   return _PyFrame_Stackbase(data)[index];
 }
+
+#if PY_MINOR_VERSION >= 14
+PyObject* referent(_PyStackRef slot) {
+  return PyStackRef_IsNullOrInt(slot) ? nullptr : PyStackRef_AsPyObjectBorrow(slot);
+}
+void replace(_PyStackRef& slot, PyObject* owned) {
+  PyStackRef_XCLOSE(std::exchange(slot, PyStackRef_FromPyObjectSteal(owned)));
+}
+#else
+PyObject* referent(PyObject* slot) { return slot; }
+void replace(PyObject*& slot, PyObject* owned) { Py_XSETREF(slot, owned); }
+#endif
 
 PyObject* call_target(PyObject* holder, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   return PyObject_Vectorcall(PyDict_GetItemString(PyModule_GetDict(holder), "target"), args,
@@ -49,11 +66,11 @@ py::object disguise(py::handle target, py::handle original, const py::str& modul
 
 void bind(py::module_& module) {
   module.def("stack_item", [](py::handle frame, int index) -> py::object {
-    PyObject* item = stack_slot(frame, index);
+    PyObject* item = referent(stack_slot(frame, index));
     return item == nullptr ? py::none() : py::reinterpret_borrow<py::object>(item);
   });
   module.def("set_stack_item", [](py::handle frame, int index, py::object value) {
-    Py_XSETREF(stack_slot(frame, index), value.release().ptr());
+    replace(stack_slot(frame, index), value.release().ptr());
   });
   module.def("disguise", disguise);
   module.def("store_locals", [](py::handle frame) { PyFrame_LocalsToFast(as_frame(frame), 0); });

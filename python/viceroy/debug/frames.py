@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import contextlib
 import enum
 import functools
 import os
@@ -9,6 +10,8 @@ import textwrap
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
+
+from viceroy._native import interpreter
 
 #: A frame and its line. In a traceback that is not the line where the frame ended.
 type Entry = tuple[FrameType, int]
@@ -137,13 +140,12 @@ def namespace(frame: FrameType) -> dict[str, Any]:
 
 def assign(frame: FrameType, values: dict[str, Any], deleted: tuple[str, ...] = ()) -> None:
     """Changes local variables so that the running code sees it."""
-    import ctypes
-
-    snapshot = frame.f_locals  # Reading it refreshes it.
-    snapshot.update(values)
+    variables = frame.f_locals  # Before Python 3.13 a copy, which reading it refreshes.
+    variables.update(values)
     for name in deleted:
-        snapshot.pop(name, None)
-    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        with contextlib.suppress(ValueError):  # Only what the debugger added can be removed.
+            variables.pop(name, None)
+    interpreter.store_locals(frame)
 
 
 def evaluate(code: CodeType, frame: FrameType) -> Any:

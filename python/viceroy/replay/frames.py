@@ -7,6 +7,7 @@ With both replaced, a frame that is in step 3 of a loop carries on from step 40,
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, CoroutineType, FrameType, GeneratorType
@@ -34,7 +35,8 @@ def _operands(instruction: dis.Instruction) -> int | None:
     count = instruction.arg or 0
     return {
         "CALL": count + 2,
-        "CALL_FUNCTION_EX": 3 + (count & 1),
+        "CALL_KW": count + 3,
+        "CALL_FUNCTION_EX": 4 if sys.version_info >= (3, 14) else 3 + (count & 1),
         "YIELD_VALUE": 1,
         "SEND": 2,
         "FOR_ITER": 1,
@@ -51,7 +53,8 @@ def _settled_slots(code: CodeType) -> dict[int, tuple[int, int]]:
     instructions = list(bytecode)
     ends = [each.offset for each in instructions[1:]] + [len(code.co_code)]
     at = {each.offset: (each, end) for each, end in zip(instructions, ends, strict=True)}
-    todo = [(0, 1 if code.co_flags & _RESUMABLE else 0)]  # A generator starts by being sent None.
+    # A generator starts by being sent None, which from Python 3.13 its first instruction counts.
+    todo = [(0, 1 if code.co_flags & _RESUMABLE and sys.version_info < (3, 13) else 0)]
     handlers = bytecode.exception_entries  # type: ignore[attr-defined]
     todo += [(handler.target, handler.depth + 1 + handler.lasti) for handler in handlers]
     settled: dict[int, tuple[int, int]] = {}
@@ -94,15 +97,23 @@ def capture(frame: FrameType) -> FrameState:
     variables = {}
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # Otherwise its locals are its globals.
         variables = dict(frame.f_locals)
-        frame.f_locals.clear()  # It is a copy, which would keep old tensors alive.
+        if sys.version_info < (3, 13):
+            frame.f_locals.clear()  # It is a copy, which would keep old tensors alive.
     _, count = _settled_slots(frame.f_code).get(frame.f_lasti, (0, 0))
     stack = [interpreter.stack_item(frame, index) for index in range(count)]
-    # A `with` block must be left through the object that entered it.
-    return FrameState(frame.f_code.co_qualname, variables, [_unless_exit(item) for item in stack])
+    return FrameState(frame.f_code.co_qualname, variables, _without_exits(stack))
 
 
-def _unless_exit(item: Any) -> Any:
-    return None if inspect.isroutine(item) and item.__name__.endswith("exit__") else item
+def _without_exits(stack: list[Any]) -> list[Any]:
+    """A `with` block must be left through the object that entered it."""
+    exits = {
+        index
+        for index, item in enumerate(stack)
+        if inspect.isroutine(item) and item.__name__.endswith("exit__")
+    }
+    if sys.version_info >= (3, 14):  # The method is unbound, and its object has the next slot.
+        exits |= {index + 1 for index in exits}
+    return [None if index in exits else item for index, item in enumerate(stack)]
 
 
 def restore(frame: FrameType, state: FrameState, choose: Callable[[Any, Any], Any]) -> bool:

@@ -7,7 +7,6 @@ import builtins
 import functools
 import inspect
 import io
-import opcode
 import os
 import sys
 from collections.abc import Callable
@@ -19,6 +18,8 @@ from viceroy._runtime import hooks
 from viceroy.replay.journal import current
 from viceroy.replay.owncode import RANK_STARTERS, is_own_code
 
+# The instruction for `a[b]`, which follows RESUME and two loads.
+_SUBSCRIPT = compile("a[b]", "", "eval").co_code[6:8]
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _INPUTS = {
     "time": [
@@ -232,9 +233,11 @@ def _names_one_variable(caller: FrameType) -> bool:
 
 
 def _next_is_subscript(frame: FrameType) -> bool:
-    # Once specialised, the instruction is left at its cache entry, whose opcode reads as 0.
+    # Once specialised, the instruction is left at a cache entry, whose opcode reads as 0.
     code, offset = frame.f_code.co_code, frame.f_lasti
-    return code[offset if code[offset] else offset - 2] == opcode.opmap["BINARY_SUBSCR"]
+    while not code[offset]:
+        offset -= 2
+    return code[offset : offset + 2] == _SUBSCRIPT
 
 
 @functools.cache

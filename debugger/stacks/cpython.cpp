@@ -1,33 +1,20 @@
-// CPython 3.12's layout. Offsets come from its headers; only asyncio's Task has none there.
-#define Py_BUILD_CORE 1  // NOLINT(readability-identifier-naming)
-#include <Python.h>
-#undef HAVE_STD_ATOMIC  // C's atomics do not compile as C++20. The plain fields are laid out alike.
-#include <internal/pycore_code.h>
-#include <internal/pycore_dict.h>
-#include <internal/pycore_frame.h>
-#include <internal/pycore_interp.h>
-#include <internal/pycore_long.h>
-#include <internal/pycore_moduleobject.h>
-#include <internal/pycore_runtime.h>
-#include <opcode.h>
-
-#include <algorithm>
-#include <cstddef>
-#include <format>
-#include <map>
+// Python.h must come before the standard headers.
+// clang-format off
+#include "stacks/cpython_layout.hpp"
+// clang-format on
 
 #include "stacks/cpython.hpp"
 
-static_assert(PY_MAJOR_VERSION == 3 && PY_MINOR_VERSION == 12,
-              "stacks::CPython is not written for this version of Python");
+#include <algorithm>
+#include <format>
+#include <map>
 
 namespace viceroy::stacks {
 namespace {
 constexpr std::size_t most_links = 1 << 20;  // More means that a torn read has made a cycle.
 constexpr std::size_t most_globals = 200;
-constexpr std::size_t word = sizeof(Address);
-
-Address address(const void* remote) { return reinterpret_cast<Address>(remote); }
+using layout::address;
+using layout::word;
 
 /// The line of the instruction at `index`, by the table that Objects/locations.md describes.
 int line_at(std::string_view table, int line, long index) {
@@ -88,7 +75,8 @@ struct Entries {
   }
   Address key(std::size_t index) const { return first + index * stride; }
   Address value(std::size_t index, Address split_values) const {
-    return split_values ? split_values + index * word : key(index) + word;
+    return split_values ? split_values + layout::first_split_value + index * word
+                        : key(index) + word;
   }
 };
 }  // namespace
@@ -96,17 +84,18 @@ struct Entries {
 CPython::CPython(Memory& memory, const Image& image) : memory_(memory), image_(image) {
   const auto version = memory.get<unsigned long>(image.version);
   if (version >> 16 != PY_VERSION_HEX >> 16)
-    throw std::runtime_error(std::format("it runs Python {}.{}, and Viceroy was built for 3.12",
-                                         version >> 24, (version >> 16) & 255));
-  interpreter_ = pointer(image.runtime + offsetof(_PyRuntimeState, interpreters.main));
+    throw std::runtime_error(std::format("it runs Python {}.{}, and Viceroy was built for 3.{}",
+                                         version >> 24, (version >> 16) & 255, PY_MINOR_VERSION));
+  interpreter_ = layout::main_interpreter(memory, image.runtime);
 }
 
 std::vector<PythonThread> CPython::threads() {
   std::vector<PythonThread> found;
-  if (!interpreter_) return found;
-  for (Address at = pointer(interpreter_ + offsetof(PyInterpreterState, threads.head)); at;) {
+  if (!interpreter_.state) return found;
+  for (Address at = pointer(interpreter_.state + interpreter_.threads); at;) {
     const auto state = memory_.get<PyThreadState>(at);
-    if (address(state.interp) != interpreter_ || found.size() > most_links) throw Unreadable();
+    if (address(state.interp) != interpreter_.state || found.size() > most_links)
+      throw Unreadable();
     if (state.native_thread_id)
       found.push_back({at, static_cast<pid_t>(state.native_thread_id), state.thread_id});
     at = address(state.next);
@@ -116,36 +105,50 @@ std::vector<PythonThread> CPython::threads() {
 }
 
 Gil CPython::gil() {
-  const auto gil =
-      memory_.get<_gil_runtime_state>(interpreter_ + offsetof(PyInterpreterState, _gil));
-  return {gil.locked._value > 0 ? gil.last_holder._value : 0, gil.switch_number};
+  const auto gil = memory_.get<_gil_runtime_state>(interpreter_.state + interpreter_.gil);
+  return {layout::holder_of(gil), gil.switch_number};
 }
 
 std::vector<Position> CPython::walk(const PythonThread& thread) {
   const auto state = memory_.get<PyThreadState>(thread.state);
   if (state.thread_id != thread.ident) throw Unreadable();
 
-  // Each native call of the interpreter keeps a _PyCFrame and an entry frame side by side. Both
-  // are chained, and the chains disagree while a call is being set up.
   std::vector<Position> found;
   std::size_t links = 0;
+#if PY_MINOR_VERSION == 12
+  // Each native call of the interpreter keeps a _PyCFrame and an entry frame side by side. Both
+  // are chained, and the chains disagree while a call is being set up.
   const Address root = thread.state + offsetof(PyThreadState, root_cframe);
   for (Address call = address(state.cframe); call != root;) {
     const auto c_frame = memory_.get<_PyCFrame>(call);
     for (Address at = address(c_frame.current_frame);;) {
       if (++links > most_links) throw Unreadable();
       const auto frame = memory_.get<_PyInterpreterFrame>(at);
-      if (frame.owner == FRAME_OWNED_BY_CSTACK) {
+      if (layout::is_entry(frame)) {
         const auto caller = memory_.get<_PyCFrame>(address(c_frame.previous));
         if (std::max(at, call) - std::min(at, call) > 4096) throw Unreadable();
         if (frame.previous != caller.current_frame) throw Unreadable();
         break;
       }
-      found.push_back({at, address(frame.f_code), address(frame.prev_instr), call});
+      found.push_back({at, layout::code_of(frame), layout::instruction_of(frame), call});
       at = address(frame.previous);
     }
     call = address(c_frame.previous);
   }
+#else
+  std::size_t placed = 0;  // How many have been followed by their entry frame.
+  for (Address at = address(state.current_frame); at;) {
+    if (++links > most_links) throw Unreadable();
+    const auto frame = memory_.get<_PyInterpreterFrame>(at);
+    if (layout::is_entry(frame)) {
+      for (; placed < found.size(); ++placed) found[placed].c_stack = at;
+    } else if (layout::function_of(frame) != image_.none) {  // Not the shim around an `__init__`.
+      found.push_back({at, layout::code_of(frame), layout::instruction_of(frame)});
+    }
+    at = address(frame.previous);
+  }
+  if (placed < found.size()) throw Unreadable();
+#endif
   std::ranges::reverse(found);
   return found;
 }
@@ -164,16 +167,12 @@ std::vector<Position> CPython::walk_awaits(Address coroutine) {
       continue;
     }
     const auto state = memory_.get<std::int8_t>(coroutine + offsetof(PyGenObject, gi_frame_state));
-    if (state != FRAME_SUSPENDED) break;
+    if (!layout::is_suspended(state)) break;
     const Address at = coroutine + offsetof(PyGenObject, gi_iframe);
     const auto frame = memory_.get<_PyInterpreterFrame>(at);
-    found.push_back({at, address(frame.f_code), address(frame.prev_instr)});
-
-    // The RESUME that comes next says whether this awaits what is on top of its stack.
-    const auto resume = memory_.get<_Py_CODEUNIT>(address(frame.prev_instr) + sizeof(_Py_CODEUNIT));
-    if (resume.op.arg < 2 || frame.stacktop < 1) break;
-    coroutine =
-        pointer(at + offsetof(_PyInterpreterFrame, localsplus) + (frame.stacktop - 1) * word);
+    found.push_back({at, layout::code_of(frame), layout::instruction_of(frame)});
+    if (!layout::awaits(memory_, frame, state)) break;
+    coroutine = layout::referent(pointer(layout::top_of(frame, at)));
   }
   return found;
 }
@@ -190,8 +189,7 @@ Frame CPython::describe(const Position& position) {
 }
 
 bool CPython::jumps(const Position& position) {
-  const auto opcode = memory_.get<_Py_CODEUNIT>(position.instruction).op.code;
-  return opcode == JUMP_BACKWARD || opcode == NOP;
+  return layout::only_jumps(memory_.get<_Py_CODEUNIT>(position.instruction).op.code);
 }
 
 std::vector<std::pair<std::string, Address>> CPython::variables(const Position& position) {
@@ -213,7 +211,7 @@ std::vector<std::pair<std::string, Address>> CPython::variables(const Position& 
   const auto names = elements(address(code.co_localsplusnames), kinds.size());
   const Address slots = position.frame + offsetof(_PyInterpreterFrame, localsplus);
   for (std::size_t index = 0; index < names.size(); ++index) {
-    Address value = pointer(slots + index * word);
+    Address value = layout::referent(pointer(slots + index * word));
     if (value && (kinds[index] & (CO_FAST_CELL | CO_FAST_FREE)) && type_name(value) == "cell")
       value = pointer(value + offsetof(PyCellObject, ob_ref));
     if (value) found.emplace_back(text(names[index]), value);
@@ -223,6 +221,34 @@ std::vector<std::pair<std::string, Address>> CPython::variables(const Position& 
 
 std::vector<CPython::Task> CPython::tasks() {
   std::vector<Task> found;
+  // asyncio's C structures are in no header. A Task starts with its loop, and has side by side its
+  // coroutine, its name and its context.
+  const Address native = global("_asyncio", "Task");
+  const auto size_of = [&](Address type) {
+    return pointer(type + offsetof(PyTypeObject, tp_basicsize));
+  };
+#if PY_MINOR_VERSION == 12  // They follow the Future's fields, and the future that it waits for.
+  const std::size_t coroutine_at = native ? size_of(global("_asyncio", "Future")) + word : 0;
+#elif PY_MINOR_VERSION == 13  // They come last.
+  const std::size_t coroutine_at = native ? size_of(native) - 3 * word : 0;
+#else                         // They come before its link in the list of the thread that made it.
+  const std::size_t link_at = native ? size_of(native) - sizeof(llist_node) : 0;
+  const std::size_t coroutine_at = link_at - 3 * word;
+#endif
+  const auto add_native = [&](Address task) {
+    found.push_back({pointer(task + sizeof(PyObject)), pointer(task + coroutine_at),
+                     pointer(task + coroutine_at + word)});
+  };
+#if PY_MINOR_VERSION >= 14
+  for (const PythonThread& thread : threads()) {
+    const Address head = thread.state + offsetof(_PyThreadStateImpl, asyncio_tasks_head);
+    for (Address link = pointer(head); native && link != head; link = pointer(link)) {
+      if (found.size() > most_links) throw Unreadable();
+      add_native(link - link_at);
+    }
+  }
+#endif
+
   const Address references = attribute(global("asyncio.tasks", "_scheduled_tasks"), "data");
   if (!references) return found;
   const auto set = memory_.get<PySetObject>(references);
@@ -235,36 +261,32 @@ std::vector<CPython::Task> CPython::tasks() {
       found.push_back({attribute(task, "_loop"), coroutine, attribute(task, "_name")});
       continue;
     }
-    // The Task written in C starts with its loop. After the Future's fields come the future that
-    // it waits for, its coroutine and its name.
     Address type = type_of(task);
-    for (int depth = 0; type && depth < 64; ++depth) {
-      const Address base = pointer(type + offsetof(PyTypeObject, tp_base));
-      if (base && name_of_type(type) == "_asyncio.Task") {
-        const Address own = task + pointer(base + offsetof(PyTypeObject, tp_basicsize));
-        found.push_back(
-            {pointer(task + sizeof(PyObject)), pointer(own + word), pointer(own + 2 * word)});
-        break;
-      }
-      type = base;
-    }
+    for (int depth = 0; type && type != native && depth < 64; ++depth)
+      type = pointer(type + offsetof(PyTypeObject, tp_base));
+    if (native && type == native) add_native(task);
   }
   return found;
 }
 
 Address CPython::global(std::string_view module, std::string_view name) {
-  const Address modules = pointer(interpreter_ + offsetof(PyInterpreterState, imports.modules));
+  const Address modules = pointer(interpreter_.state + interpreter_.modules);
   const Address found = find(modules, module);
   return found ? find(pointer(found + offsetof(PyModuleObject, md_dict)), name) : 0;
 }
 
 Address CPython::attribute(Address object, std::string_view name) {
   if (!object || !(flags_of(object) & Py_TPFLAGS_MANAGED_DICT)) return 0;
-  // Three words before the object is its dict, or, one less than their address, just the values.
-  const Address dict_or_values = pointer(object - 3 * word);
-  if (!(dict_or_values & 1)) return find(dict_or_values, name);
-  const Address keys = pointer(type_of(object) + offsetof(PyHeapTypeObject, ht_cached_keys));
-  return find(keys, dict_or_values + 1, name);
+  const Address dict = pointer(object - 3 * word);
+  const Address type = type_of(object);
+#if PY_MINOR_VERSION == 12  // In place of a dict there may be just values, at one more.
+  const Address values = dict & 1 ? dict + 1 : 0;
+#else  // With no dict, the values follow the object.
+  const bool follow = !dict && (flags_of(object) & Py_TPFLAGS_INLINE_VALUES);
+  const Address values = follow ? object + pointer(type + offsetof(PyTypeObject, tp_basicsize)) : 0;
+#endif
+  if (!values) return find(dict, name);
+  return find(pointer(type + offsetof(PyHeapTypeObject, ht_cached_keys)), values, name);
 }
 
 Address CPython::find(Address dict, std::string_view name) {
