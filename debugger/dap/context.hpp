@@ -3,9 +3,12 @@
 #include <memory>
 
 #include "dap/adapter.hpp"
-#include "dap/worker.hpp"
+#include "session/worker.hpp"
 
 namespace viceroy::dap {
+using session::Worker;
+using Clock = Worker::Clock;
+
 /// Stands for a request until it is answered. Clients may repeat a "seq", so that will not do.
 using Ticket = std::int64_t;
 inline constexpr Ticket no_request = 0;
@@ -18,6 +21,9 @@ class Channel {
   Ticket open(Envelope request);
   bool is_open(Ticket ticket) const { return open_.contains(ticket); }
   std::int64_t seq_of(Ticket ticket) const { return open_.at(ticket).seq; }
+
+  /// If it now fails, the client is told that it was cancelled.
+  void cancel(Ticket ticket) { open_.at(ticket).cancelled = true; }
 
   /// These two do nothing if the request has been answered.
   void respond(Ticket ticket, const Json& body);

@@ -16,6 +16,9 @@ using MeshId = std::int64_t;
 using ClientId = std::int64_t;
 using BreakpointId = std::int64_t;
 
+RankSet without(const RankSet& ranks, const RankSet& removed);
+RankSet intersection(const RankSet& left, const RankSet& right);
+
 /// The controller's own threads are rank 0 of this mesh, which has no dimensions.
 inline constexpr MeshId controller_mesh = 0;
 

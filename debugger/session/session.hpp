@@ -94,7 +94,7 @@ class Session {
   ///       Statements are fine, and assignments change the frame. "full": true raises the
   ///       bound on "value" to 1 MiB.
   ///   {"op": "set_variable", "handle", "name", "text"}  ->  VARIABLE
-  ///   {"op": "complete", "frame", "text"}  ->  {"names": [...], "length": of the word replaced}
+  ///   {"op": "complete", "frame", "text"}  ->  {"names": [...], "length": replaced, in UTF-16}
   ///   {"op": "exception"}  ->  {"type", "text", "traceback"}
   ///   {"op": "rich", "frame", "text"}  ->  {"data": {mime type: content}}
   ///   {"op": "source", "file"}  ->  {"text"}. This one works on a running rank too.

@@ -6,21 +6,19 @@
 #include <cstdio>
 
 namespace viceroy::session {
-void Worker::post(std::function<void()> task) {
-  {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
-    if (!closed_ && !thread_.joinable()) thread_ = std::thread([this] { run(); });
-  }
-  posted_.notify_one();
+void Worker::post(std::function<void()> task, Clock::duration delay) {
+  const std::lock_guard lock(mutex_);
+  tasks_.emplace(Clock::now() + delay, std::move(task));
+  if (!last_due_ && !thread_.joinable()) thread_ = std::thread([this] { run(); });
+  changed_.notify_one();
 }
 
-void Worker::close() {
+void Worker::end_after(Clock::time_point due) {
   std::unique_lock lock(mutex_);
-  closed_ = true;
+  if (!last_due_) last_due_ = due;
   std::thread thread = std::move(thread_);
   lock.unlock();
-  posted_.notify_one();
+  changed_.notify_one();
   if (thread.joinable()) thread.join();
 }
 
@@ -38,10 +36,13 @@ void Worker::run() {
 
   while (true) {
     std::unique_lock lock(mutex_);
-    posted_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
-    if (closed_) return;
-    const std::function<void()> task = std::move(tasks_.front());
-    tasks_.pop_front();
+    changed_.wait(lock, [this] { return last_due_ || !tasks_.empty(); });
+    if (last_due_ && (tasks_.empty() || tasks_.begin()->first > *last_due_)) return;
+    if (const Clock::time_point due = tasks_.begin()->first; due > Clock::now()) {
+      changed_.wait_until(lock, due);
+      continue;
+    }
+    const std::function<void()> task = std::move(tasks_.extract(tasks_.begin()).mapped());
     lock.unlock();
     try {
       task();
