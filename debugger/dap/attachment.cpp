@@ -76,8 +76,11 @@ void Attachment::handle(Ticket ticket, const std::string& command, const Json& a
   if (command == "configurationDone") return finish_configuration(ticket);
   if (command == "threads") return channel.respond(ticket, threads_.list());
   if (command == "source") return sources_.serve(ticket, arguments);
-  if (command == "modules")
-    return channel.respond(ticket, context_.options.program("modules", Json::object()));
+  if (command == "modules") {
+    const Json page{{"start", integer_field(arguments, "startModule", 0)},
+                    {"count", integer_field(arguments, "moduleCount", 0)}};
+    return channel.respond(ticket, context_.options.program("modules", page));
+  }
   if (command == "pause") {
     threads_.pause(arguments);
     return channel.respond(ticket, nullptr);

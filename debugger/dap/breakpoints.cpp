@@ -32,7 +32,10 @@ void Breakpoints::set_in_source(Ticket ticket, const Json& arguments) {
   const Json& source = object_field(arguments, "source");
   const std::string file = sources_.file_of(source);
   std::vector<BreakpointSpec> specs;
-  for (const Json& point : list_field(arguments, "breakpoints")) {
+  Json points = list_field(arguments, "breakpoints");
+  if (!arguments.contains("breakpoints"))  // The protocol's older form.
+    for (const Json& line : list_field(arguments, "lines")) points.push_back({{"line", line}});
+  for (const Json& point : points) {
     BreakpointSpec& spec = specs.emplace_back(common_fields(point));
     spec.file = file;
     spec.line = static_cast<int>(integer_field(point, "line") - context_.editor.line_shift);

@@ -222,10 +222,13 @@ void Inspector::completions(Ticket ticket, const Json& arguments) {
 
 void Inspector::exception_info(Ticket ticket, const Json& arguments) {
   const session::Stop stop = threads_.stop_of(integer_field(arguments, "threadId"));
-  context_.ask(ticket, stop.id, {{"op", "exception"}}, [](const Json& answer) {
+  const bool at_raise = std::ranges::any_of(context_.session.breakpoints(), [&](const auto& point) {
+    return point.spec.on_error == "raised" && std::ranges::count(stop.breakpoints, point.id) > 0;
+  });
+  context_.ask(ticket, stop.id, {{"op", "exception"}}, [at_raise](const Json& answer) {
     return Json{{"exceptionId", text_field(answer, "type")},
                 {"description", text_field(answer, "text")},
-                {"breakMode", "always"},
+                {"breakMode", at_raise ? "always" : "unhandled"},
                 {"details", {{"stackTrace", text_field(answer, "traceback")}}}};
   });
 }
@@ -254,9 +257,11 @@ void Inspector::check_on(Ticket ticket) {
 void Inspector::cancel(Ticket ticket, const Json& arguments) {
   const std::string id = text_field(arguments, "progressId",
                                     std::to_string(integer_field(arguments, "requestId", -1)));
-  for (const auto& [asked, evaluation] : evaluations_)
-    if (context_.channel.is_open(asked) && std::to_string(evaluation.seq) == id)
-      context_.session.interrupt(evaluation.threads);
+  for (const auto& [asked, evaluation] : evaluations_) {
+    if (!context_.channel.is_open(asked) || std::to_string(evaluation.seq) != id) continue;
+    context_.channel.cancel(asked);
+    context_.session.interrupt(evaluation.threads);
+  }
   context_.channel.respond(ticket, nullptr);
 }
 

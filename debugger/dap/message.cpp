@@ -83,7 +83,9 @@ Json response(const Envelope& request, const Json& body) {
 Json error_response(const Envelope& request, const std::string& why) {
   Json message = response(request, nullptr);
   message["success"] = false;
-  message["message"] = why;
+  // "message" is for the client itself, and "error" for its user. A format gives braces a meaning.
+  message["message"] = request.cancelled ? "cancelled" : why;
+  message["body"]["error"] = {{"id", 1}, {"format", "{why}"}, {"variables", {{"why", why}}}};
   return message;
 }
 

@@ -14,6 +14,7 @@ using Json = nlohmann::json;
 struct Envelope {
   std::int64_t seq = 0;
   std::string command;
+  bool cancelled = false;
 };
 
 /// Refuses nesting so deep that copying the value would overflow the stack.

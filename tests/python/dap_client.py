@@ -100,6 +100,9 @@ class Client:
     def response(self, seq):
         response = self.take(lambda message: message.get("request_seq") == seq)
         if not response["success"]:
+            assert response["body"]["error"]["format"].format(
+                **response["body"]["error"]["variables"]
+            )
             raise Refused(response["message"])
         return response.get("body")
 

@@ -31,7 +31,7 @@ class Program:
             sources.register(file, text)
         return file
 
-    def modules(self) -> dict[str, Any]:
+    def modules(self, start: int, count: int) -> dict[str, Any]:
         # Not `getattr`, which makes lazy modules load.
         files = {
             name: object.__getattribute__(module, "__dict__").get("__file__")
@@ -43,7 +43,7 @@ class Program:
             for name, file in files.items()
             if isinstance(file, str) and file.endswith(".py")
         ]
-        return {"modules": modules, "totalModules": len(modules)}
+        return {"modules": modules[start:][: count or None], "totalModules": len(modules)}
 
     def activity(self) -> dict[int, dict[int, str]]:
         """The endpoint that each rank of each mesh is in; "" if idle, absent if silent."""

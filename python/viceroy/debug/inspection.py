@@ -168,7 +168,8 @@ class Inspector:
             except Exception:
                 names = []
         found = {name for name in names if name.startswith(word) and (word or name[:1] != "_")}
-        return {"names": sorted(found)[:_MOST_CHILDREN], "length": len(word)}
+        length = len(word.encode("utf-16-le")) // 2  # As editors count.
+        return {"names": sorted(found)[:_MOST_CHILDREN], "length": length}
 
     def _ask_exception(self, _: Json) -> Json:
         if self._error is None:

@@ -188,6 +188,7 @@ def test_exception_breakpoints(dap, kernel, kind, caught):
     thread = dap.event("stopped", reason="exception")["threadId"]
     info = dap.request("exceptionInfo", threadId=thread)
     assert (info["exceptionId"], info["description"]) == ("ValueError", "bad batch")
+    assert info["breakMode"] == ("always" if caught else "unhandled")
     assert dap.threads()[thread] == name(1)
     assert dap.evaluate(thread, "caught") == str(caught)
     dap.request("continue", threadId=thread)
@@ -249,7 +250,7 @@ def test_an_expression_that_hangs_can_be_cancelled(dap, kernel):
     hanging = dap.send("evaluate", expression="while True: pass", frameId=dap.top(thread)["id"])
     progress = dap.event("progressStart", progressId=str(hanging))
     dap.request("cancel", progressId=progress["progressId"])
-    with pytest.raises(Refused):
+    with pytest.raises(Refused, match="^cancelled$"):
         dap.response(hanging)
     dap.event("progressEnd", progressId=str(hanging))
     assert dap.evaluate(thread, "rank") == "3"
