@@ -3,9 +3,13 @@
 #include <string>
 #include <string_view>
 
-#include "output/allowance.hpp"
+#include "os/allowance.hpp"
 
 namespace viceroy::kernel {
+using os::Allowance;
+using os::Clock;
+using os::Seconds;
+
 /// Decides how much of one stream of one cell the notebook is sent. Past the allowance the gate
 /// shuts and only samples get through, until the stream has slowed to the sustained rate.
 class FloodGate {

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "os/fd.hpp"
-#include "output/allowance.hpp"
 #include "output/capture.hpp"
 #include "output/flood_gate.hpp"
 #include "output/overflow.hpp"

@@ -47,13 +47,10 @@ void LogBook::limit_rate() {
 void LogBook::show(Log& log, Entry entry) {
   if (limited_) {
     const auto now = os::Clock::now();
-    const std::chrono::duration<double> passed = now - std::exchange(log.allowed_at, now);
-    log.allowance = std::min(burst, log.allowance + passed.count() * steady_rate);
-    if (entry.context > log.context) log.allowance = burst;
+    if (entry.context > log.context) log.allowance.fill();
     log.context = std::max(log.context, entry.context);
-    if (log.muted && log.allowance < burst / 8) return;
-    log.allowance -= static_cast<double>(cost(entry));
-    log.muted = log.allowance < 0;
+    if (log.muted && log.allowance.left(now) < burst / 8) return;
+    log.muted = log.allowance.spend(static_cast<double>(cost(entry)), now).count() > 0;
     if (log.muted) entry.text = "... too much output to show here; %logs has the latest lines\n";
   }
   new_.push_back(std::move(entry));

@@ -9,6 +9,7 @@
 
 #include "logs/fold.hpp"
 #include "logs/lines.hpp"
+#include "os/allowance.hpp"
 #include "os/event_loop.hpp"
 
 namespace viceroy::logs {
@@ -55,8 +56,7 @@ class LogBook {
     std::size_t kept_bytes = 0;
     std::size_t unacknowledged = 0;
     wire::Id context = 0;
-    double allowance = burst;
-    os::Clock::time_point allowed_at;
+    os::Allowance allowance{burst, steady_rate};
     bool muted = false;
   };
   using Key = std::pair<wire::Id, shape::Rank>;

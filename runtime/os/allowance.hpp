@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <chrono>
 
-namespace viceroy::kernel {
-using Clock = std::chrono::steady_clock;
+#include "os/event_loop.hpp"
+
+namespace viceroy::os {
 using Seconds = std::chrono::duration<double>;
 
 /// A token bucket: it starts full, holds at most `burst`, and refills at `per_second`.
@@ -23,10 +24,12 @@ class Allowance {
     return Seconds(std::max(0.0, -left_ / rate_));
   }
 
+  void fill() { left_ = burst_; }
+
  private:
   double burst_;
   double rate_;
   double left_;
   Clock::time_point refilled_;
 };
-}  // namespace viceroy::kernel
+}  // namespace viceroy::os
