@@ -51,6 +51,12 @@ nl::json Interpreter::debug(const nl::json& request) {
   return nl::json::parse(kernel_.attr("debug")(to_text(request)).cast<std::string>());
 }
 
+nl::json Interpreter::is_complete_request_impl(const std::string& code) {
+  nl::json reply = xpyt::interpreter::is_complete_request_impl(code);
+  if (reply["status"] != "incomplete") reply.erase("indent");
+  return reply;
+}
+
 nl::json Interpreter::kernel_info_request_impl() {
   nl::json info = xpyt::interpreter::kernel_info_request_impl();
   info["implementation"] = "viceroy";

@@ -32,6 +32,7 @@ class __attribute__((visibility("hidden"))) Interpreter final : public xpyt::int
 
  private:
   void configure_impl() override;
+  nl::json is_complete_request_impl(const std::string& code) override;
   nl::json kernel_info_request_impl() override;
   nl::json interrupt_request_impl() override;
 

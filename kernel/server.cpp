@@ -7,6 +7,7 @@
 #include <future>
 #include <xeus-zmq/xcontrol_default_runner.hpp>
 #include <xeus-zmq/xshell_runner.hpp>
+#include <xeus/xhelper.hpp>
 #include <zmq.hpp>
 
 namespace viceroy::kernel {
@@ -176,7 +177,13 @@ std::optional<xeus::xmessage> Server::read_request() {
 void Server::dispatch(xeus::xmessage request, bool aborted) {
   const std::string type = type_of(request);
   if (left_to_xeus(type)) {
+    const xeus::xmessage asked(request.identities(), request.header(), {}, {}, {}, {});
+    replied_ = false;
     notify_shell_listener(std::move(request));
+    // xeus only logs what its handlers throw, and the client would wait for ever.
+    if (!replied_)
+      reply(asked, xeus::create_error_reply("TypeError",
+                                            "a field of this " + type + " has the wrong type"));
     return;
   }
   emit("status", request.header(), {{"execution_state", "busy"}});
@@ -227,6 +234,7 @@ nl::json Server::make_header(const std::string& type) const {
 
 void Server::send_shell_impl(xeus::xmessage message) {
   const SignalsBlocked blocked;
+  replied_ = true;
   sockets_->send_shell(std::move(message));
 }
 

@@ -101,18 +101,19 @@ class Kernel:
         if not isinstance(code, str):
             raise TypeError(f"the code to execute must be a string, not {code!r}")
         shell = self.shell
+        store_history = bool(request.get("store_history", True))
         if not silent:
             self._rank_output.begin_cell()
-            self.client.publish(
-                "execute_input", {"code": code, "execution_count": shell.execution_count}
-            )
+            # IPython's count is that of the next cell to be stored, which a blank one is not.
+            count = shell.execution_count - (not store_history or not code.strip())
+            self.client.publish("execute_input", {"code": code, "execution_count": count})
         shell.shown_error = None
         shell.payload_manager.clear_payload()
         self.client.allows_input = bool(request.get("allow_stdin", True))
         try:
             result = shell.run_cell(
                 code,
-                store_history=request.get("store_history", True),
+                store_history=store_history,
                 silent=silent,
                 cell_id=(self.get_parent()["metadata"] or {}).get("cellId"),
             )

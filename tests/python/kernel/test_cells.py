@@ -36,7 +36,9 @@ def test_the_kernel_reports_and_outlives_any_error(kernel, code, name):
 def test_only_cells_kept_in_history_are_counted(kernel):
     first = kernel.run("'first'").reply["execution_count"]
     assert not kernel.run("'silent'", silent=True).displays
-    kernel.run("'unkept'", store_history=False)
+    for unkept in (kernel.run("'unkept'", store_history=False), kernel.run(" ")):
+        counted = [unkept.reply, *unkept.contents("execute_input", "execute_result")]
+        assert {content["execution_count"] for content in counted} == {first}
     cell = kernel.run(f"eval(In[{first}])", user_expressions={"two": "1 + 1"})
     assert cell.result == "'first'"
     counted = [cell.reply, *cell.contents("execute_input", "execute_result")]
@@ -123,6 +125,11 @@ def test_completion_and_inspection_see_the_users_objects(kernel):
     assert "Trains" in kernel.run("import inspect; inspect.getsource(train)").result
 
 
+def test_only_incomplete_code_gets_an_indent(kernel):
+    assert kernel.request("is_complete_request", {"code": "1"}) == {"status": "complete"}
+    assert kernel.request("is_complete_request", {"code": "if 1:"})["indent"] == "    "
+
+
 def test_displays_take_any_json_like_value(kernel):
     value = "{'nan': float('nan'), 'bytes': b'a', 'set': {1}, 'day': datetime.date(2020, 1, 2)}"
     cell = kernel.run(f"import datetime; display({{'application/json': {value}}}, raw=True)")
@@ -174,6 +181,8 @@ def test_tqdm_draws_a_widget_or_text(kernel):
     "kind, content, cause",
     [
         ("execute_request", {"code": 5}, "must be a string"),
+        ("inspect_request", {"code": 5, "cursor_pos": 0}, "wrong type"),
+        ("is_complete_request", {"code": []}, "wrong type"),
         ("complete_request", {}, "code"),
         ("history_request", {"hist_access_type": "all"}, "tail, range or search"),
         ("frobnicate_request", {}, "frobnicate_request"),
