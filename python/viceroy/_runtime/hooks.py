@@ -15,8 +15,8 @@ little.
     waiting(call, seconds), waited(call)     each second that a call blocks, and when that ends
     stopping(target: Target | None)          in the caller, before it stops ranks; None at exit
     interrupted(call)                        at Ctrl-C in `get`
-    transfer(kind, what, owners)             as an RDMA transfer starts, with each owner's proc mesh
-                                             and rank; returns a TransferFollower or None
+    transfer(kind, what, owner)              as an RDMA transfer starts, for each owner (a proc mesh
+                                             and a rank); returns a TransferFollower or None
 """
 
 import functools
@@ -46,6 +46,8 @@ _PLUGINS = ("collectives", "diagnosis", "stacks", "replay", "debug")
 type TransferState = Literal["issued", "waiting", "finished", "failed"]
 """A transfer that has started is "issued" while nobody waits for it."""
 type TransferFollower = Callable[[TransferState], None]
+TRANSFER_INPUT = "reply to an RDMA transfer"
+"""What a trace calls a transfer's outcome."""
 
 
 @dataclass

@@ -5,12 +5,13 @@ the recorder keeps what was read, and a replay, which never waits, starts nothin
 
 import contextlib
 import functools
+import itertools
 import math
 import pickle
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +28,7 @@ from viceroy.rdma._owner import Handle
 from viceroy.views import format_bytes
 
 _SLICE = 0.1  # Seconds between looks at signals and the deadline.
+_MOST_DIGESTED = 64 << 10  # The digest of a larger write would cost more than the write.
 _PREPOSITIONS = {"read": "from", "write": "to", "drop": "of", "probe": "of"}
 
 
@@ -61,7 +63,8 @@ def submit(operations: list[Operation], timeout: float) -> Future[Any]:
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"a timeout is a number of seconds above 0, not {timeout!r}")
     link = instance.here().link
-    if written := [operation.local for operation in operations if operation.kind == "write"]:
+    if writes := [operation for operation in operations if operation.kind == "write"]:
+        written = [each.local if each.size <= _MOST_DIGESTED else each.size for each in writes]
         link.sending("an RDMA buffer", (b"", []), written)
     reads = [operation for operation in operations if operation.kind == "read"]
     return Future(_Transfer(operations, timeout), functools.partial(_conclude, reads))
@@ -89,14 +92,12 @@ class _Arrived:
 
 
 def _title(operations: list[Operation]) -> tuple[str, str]:
-    """Such as "read" and "4 MiB from trainer rank 0"."""
+    """Of one owner's operations. Such as "read" and "4 MiB from trainer rank 0"."""
     kinds = {operation.kind for operation in operations}
     kind = kinds.pop() if len(kinds) == 1 else "transfer"
-    first, *others = dict.fromkeys(operation.buffer.owner_name for operation in operations)
     size = sum(operation.size for operation in operations)
     amount = format_bytes(size) if kind not in ("drop", "probe") else "a buffer"
-    more = f" and {len(others)} more" if others else ""
-    return kind, f"{amount} {_PREPOSITIONS.get(kind, 'with')} {first}{more}"
+    return kind, f"{amount} {_PREPOSITIONS.get(kind, 'with')} {operations[0].buffer.owner_name}"
 
 
 _warned = False
@@ -104,7 +105,7 @@ _warned = False
 
 class _Transfer(Source):
     def __init__(self, operations: list[Operation], timeout: float) -> None:
-        self.input_name = "reply to an RDMA transfer"
+        self.input_name = hooks.TRANSFER_INPUT
         self.describe = None
         self._operations = operations
         self._timeout = timeout
@@ -114,7 +115,7 @@ class _Transfer(Source):
         self._lock = threading.Lock()
         self._native: native.Transfer | None = None
         self._replies: list[Any] | None = None
-        self._followers: list[hooks.TransferFollower] = []
+        self._followers: list[list[hooks.TransferFollower]] = []  # For each owner.
 
     def _start(self) -> None:
         _owner.start_freeing()
@@ -135,10 +136,10 @@ class _Transfer(Source):
                 errands.append((endpoint, [copy(each) for each in alike], None))
         options = (_machine.allowed(), _machine.chosen_card(), self._timeout)
         self._native = native.Transfer(errands, *options, pins)
-        if errands:
-            owners = [alike[0].buffer.proc for alike in self._by_owner.values()]
-            following = hooks.run("transfer", *_title(self._operations), owners)
-            self._followers = [each for each in following.values() if each is not None]
+        self._followers = [
+            [*filter(None, hooks.run("transfer", *_title(alike), alike[0].buffer.proc).values())]
+            for alike in self._by_owner.values()
+        ]
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -148,22 +149,24 @@ class _Transfer(Source):
                     instance.here().link.outside("an RDMA transfer", self._start)
                 except ValueError as error:
                     self._replies = [(0, wire.ERROR, (error, []))]
-        self._tell("waiting")
+            self._tell(itertools.repeat("waiting"))
         try:
             yield
         finally:
-            self._tell("issued")
+            with self._lock:
+                self._tell(itertools.repeat("issued"))
 
-    def _tell(self, state: hooks.TransferState) -> None:
-        for follower in self._followers:
-            hooks.guarded(follower, state)
+    def _tell(self, states: Iterable[hooks.TransferState]) -> None:
+        for followers, state in zip(self._followers, states, strict=False):
+            for follower in followers:
+                hooks.guarded(follower, state)
 
     def poll(self, seconds: float) -> list[Any] | None:
         outcomes = self._native.wait(max(0, seconds)) if self._native else None
         with self._lock:
             if outcomes is not None and self._replies is None:
                 self._replies = [self._reply_of(outcomes)]
-                self._tell("finished" if self._replies[0][1] == wire.VALUE else "failed")
+                self._tell("failed" if text else "finished" for _, _, text in outcomes)
                 self._followers = []
                 native.free_discards(False)  # So that a drop has freed the memory when it returns.
         return self._replies

@@ -14,7 +14,7 @@ from typing import Any
 
 import viceroy
 from viceroy._native import trace as native
-from viceroy._runtime import sources
+from viceroy._runtime import hooks, sources
 from viceroy._runtime.wire import Message
 from viceroy.collectives import Collective, Rendezvous
 from viceroy.replay import (
@@ -336,9 +336,12 @@ class Recorder(Journal):
         if before is not None:
             after = ambient.capture(process.generators).items()
             drawn = pickle.dumps({key: state for key, state in after if state != before.get(key)})
+        started = thread_time()
         data, buffers = values.dumps(value)
         data = self._secrets.scrub(data)
         self._append(records.INPUT, name.encode(), b"raised" * raised, drawn, data, *buffers)
+        if name == hooks.TRANSFER_INPUT:
+            self.charge(thread_time() - started, self._message_allowance)
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
         self.writer.until_message = 0  # It may be a secret, to be taken out of messages.
