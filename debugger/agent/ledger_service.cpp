@@ -42,7 +42,7 @@ const long oom_kills_at_start = oom_kills();
 
 json read_ledger(const fs::path& directory, std::size_t depth) {
   json ledger;
-  for (const char* ring : {"collectives", "calls", "samples"})
+  for (const char* ring : {"collectives", "calls", "samples", "transfers"})
     ledger[ring] = ledger::read_ring(directory / "ledger" / ring, depth);
   for (const char* ring : {"groups", "other_groups", "errors", "alarms"})
     ledger[ring] = ledger::read_ring(directory / "ledger" / ring, SIZE_MAX);

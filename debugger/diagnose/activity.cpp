@@ -50,6 +50,7 @@ Activity activity_of(const Job& job, const Node& node) {
   const Thread& thread = thread_of(node);
   if (thread.holds_gil) return Activity::holding_gil;
   if (node.actor->endpoint.empty()) return Activity::idle;
+  if (!awaited_transfers(*node.proc, *node.actor).empty()) return Activity::working;
   if (anywhere(thread, Doing::loading))
     return blocked_child(*node.proc) != nullptr ? Activity::starved_of_data : Activity::working;
   const Doing doing = innermost(thread);
@@ -96,8 +97,11 @@ std::string describe_activity(const Job& job, const Node& node) {
       return "waiting for a lock" + place + native;
     case Activity::asleep:
       return "asleep" + place;
-    case Activity::working:
-      return "making progress" + place;
+    case Activity::working: {
+      const auto transfers = awaited_transfers(*node.proc, *node.actor);
+      return cat("making progress",
+                 transfers.empty() ? "" : " in " + name_of_transfer(*transfers[0]), place);
+    }
     default:
       return "blocked" + place + native;
   }

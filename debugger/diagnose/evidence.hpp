@@ -122,12 +122,15 @@ struct Ledger {
   std::vector<Entry> errors;   // Named "caught" or "raised".
   /// Named "NaN" or "infinity", for the first of a run of such inputs, or "device".
   std::vector<Entry> alarms;
+  /// RDMA transfers, an entry for each owner, whose proc mesh is `sequence` and proc rank `peer`.
+  std::vector<Entry> transfers;
 };
 
 struct Proc {
   std::string mesh;  // With `rank`, what the user calls it.
   Rank rank = 0;
   std::uint64_t proc_mesh_id = 0;
+  Rank proc_rank = 0;
   std::string host;
   double now = 0;           // On its host's clock.
   std::string unreachable;  // Why its agent said nothing, if so.

@@ -6,8 +6,6 @@
 
 namespace viceroy::diagnose {
 namespace {
-/// How long what is normal for a moment, such as a stage's turn in a pipeline, may go on.
-constexpr double kLongPatience = 30;
 /// How long a collective may take once all ranks are in it. Gigabytes cross a slow link in this.
 constexpr double kTransferPatience = 10;
 
@@ -155,6 +153,11 @@ class Holdups {
 
   /// Nobody that Viceroy can see is missing, and still it does not end.
   void explain_complete(const Wait& wait) {
+    if (wait.kind == Wait::Kind::rdma)
+      add(Kind::stuck, Order::hang_without_culprit, {}, wait.waiters,
+          sentence(waits_->describe_waiters(wait)) +
+              " No rank that it involves is known to be stopped: look at the network, and at any "
+              "work that is queued on the tensors' GPUs.");
     if (wait.kind != Wait::Kind::collective || wait.over) return;
     for (const auto& [rank, member] : wait.team->members) {
       const Entry* entry = member.find(wait.entry->sequence);

@@ -111,6 +111,13 @@ bool is_lost(const Proc& proc) {
          std::ranges::any_of(proc.ledger.alarms, lost_device);
 }
 
+std::vector<const Entry*> awaited_transfers(const Proc& proc, const Actor& actor) {
+  std::vector<const Entry*> awaited;
+  for (const Entry& entry : proc.ledger.transfers)
+    if (entry.state == State::waiting && entry.thread == actor.thread_id) awaited.push_back(&entry);
+  return awaited;
+}
+
 const Actor* worker_of(const Proc& proc) {
   const Actor* worker = nullptr;
   for (const auto* ring : {&proc.ledger.collectives, &proc.ledger.groups}) {

@@ -70,6 +70,8 @@ bool synchronises(const Entry& entry);
 bool is_lost(const Proc& proc);
 /// The actor that makes the proc's collectives, or else a busy one. Null if there is none.
 const Actor* worker_of(const Proc& proc);
+/// The RDMA transfers that an actor is waiting for, oldest first.
+std::vector<const Entry*> awaited_transfers(const Proc& proc, const Actor& actor);
 /// Whether the members pass tensors along and run different code.
 bool is_pipeline(const Team& team);
 

@@ -81,9 +81,9 @@ VICEROY_READABLE(Death, signal, code, time, peak_memory, oom_killer, shared_memo
                  last_output, frames, native)
 VICEROY_READABLE(Pause, mesh, rank, place, seconds)
 VICEROY_READABLE(Parameter, name, shard, digest, norm)
-VICEROY_READABLE(Ledger, collectives, groups, calls, samples, errors, alarms)
-VICEROY_READABLE(Proc, mesh, rank, proc_mesh_id, host, now, unreachable, frozen, computing, death,
-                 pause, actors, children, ledger, replica)
+VICEROY_READABLE(Ledger, collectives, groups, calls, samples, errors, alarms, transfers)
+VICEROY_READABLE(Proc, mesh, rank, proc_mesh_id, proc_rank, host, now, unreachable, frozen,
+                 computing, death, pause, actors, children, ledger, replica)
 VICEROY_READABLE(Evidence, focus, patience, sites, groups, procs)
 // NOLINTEND(bugprone-macro-parentheses)
 

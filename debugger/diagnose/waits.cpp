@@ -37,13 +37,21 @@ bool answers(const Job& job, const Proc& other, const Wait& wait, Rank rank) {
 Waits::Waits(const Job& job) : job_(&job) {
   for (const Proc& proc : job.procs())
     for (const Actor& actor : proc.actors) actors_[{actor.mesh_id, actor.rank}] = {&proc, &actor};
+  // An owner that is paused or holds its GIL still serves its buffers, and a dead one is an error.
+  std::map<std::pair<std::uint64_t, Rank>, Node> halted;
+  for (const Proc& proc : job.procs())
+    if (proc.frozen || !proc.unreachable.empty())
+      halted[{proc.proc_mesh_id, proc.proc_rank}] = node_of(proc);
   for (const Proc& proc : job.procs()) {
     if (is_lost(proc)) continue;
-    for (const Actor& actor : proc.actors) add_call({&proc, &actor});
+    for (const Actor& actor : proc.actors) {
+      add_rdma({&proc, &actor}, halted);
+      add_call({&proc, &actor});
+    }
     add_communication(proc);
   }
   for (Wait& wait : waits_) {
-    if (wait.kind != Wait::Kind::call) find_missing(wait);
+    if (wait.team != nullptr) find_missing(wait);
     for (const Node& node : wait.missing) missed_by_.emplace(node.proc, &wait);
   }
 }
@@ -58,6 +66,22 @@ void Waits::add_call(const Node& node) {
   for (const Rank rank : call->ranks.ranks())
     if (actors_.contains({call->mesh_id, rank}))
       wait.missing.push_back(actors_.at({call->mesh_id, rank}));
+}
+
+void Waits::add_rdma(const Node& node,
+                     const std::map<std::pair<std::uint64_t, Rank>, Node>& halted) {
+  Wait wait{.kind = Wait::Kind::rdma, .waiters = {node}};
+  for (const Entry* entry : awaited_transfers(*node.proc, *node.actor)) {
+    const auto owner = halted.find({entry->sequence, entry->peer});
+    if (wait.entry == nullptr || (wait.missing.empty() && owner != halted.end()))
+      wait.entry = entry;
+    if (owner != halted.end()) wait.missing.push_back(owner->second);
+  }
+  if (wait.entry == nullptr) return;
+  wait.seconds = node.proc->now - wait.entry->begun;
+  // While its owners can answer, a transfer is work.
+  if (wait.seconds >= (wait.missing.empty() ? kLongPatience : job_->evidence().patience))
+    wait_of_[node] = &waits_.emplace_back(std::move(wait));
 }
 
 void Waits::add_communication(const Proc& proc) {
@@ -132,6 +156,8 @@ std::string Waits::describe(const Wait& wait) const {
   const Node& waiter = wait.waiters.front();
   if (wait.kind == Wait::Kind::call)
     return cat("a call of ", waiter.actor->call->method, at(waiter.actor->thread.frames));
+  if (wait.kind == Wait::Kind::rdma)
+    return name_of_transfer(*wait.entry) + at(job_->site(*wait.entry));
   return name_of(*job_, Act{waiter.proc, wait.entry}) + at(job_->site(*wait.entry));
 }
 

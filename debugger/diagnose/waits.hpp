@@ -7,6 +7,9 @@
 #include "diagnose/job.hpp"
 
 namespace viceroy::diagnose {
+/// How long what is normal for a moment, such as a stage's turn in a pipeline, may go on.
+constexpr double kLongPatience = 30;
+
 /// Something that waits, or is waited for. In collectives, a proc's worker speaks for it.
 struct Node {
   const Proc* proc = nullptr;
@@ -17,11 +20,11 @@ struct Node {
 /// One thing that is waited in. It stands between the two sides, so that a thousand ranks waiting
 /// for a thousand others is two thousand edges.
 struct Wait {
-  enum class Kind : std::uint8_t { collective, making, transfer, call };
+  enum class Kind : std::uint8_t { collective, making, transfer, call, rdma };
 
   Kind kind = Kind::collective;
   const Entry* entry = nullptr;  // The first waiter's. Null for a call.
-  const Team* team = nullptr;    // Null for a call.
+  const Team* team = nullptr;    // Null for a call, and for RDMA.
   std::vector<Node> waiters;
   std::vector<Node> missing;
   double seconds = 0;  // The longest.
@@ -49,6 +52,7 @@ class Waits {
  private:
   void add_call(const Node& node);
   void add_communication(const Proc& proc);
+  void add_rdma(const Node& node, const std::map<std::pair<std::uint64_t, Rank>, Node>& halted);
   void find_missing(Wait& wait) const;
 
   const Job* job_;

@@ -122,4 +122,8 @@ std::string name_of(const Job& job, const Act& act) {
   if (team == nullptr || name == "init_process_group" || name == "new_group") return cat(name);
   return cat(name, " #", entry.sequence, " of ", name_of(job, *team));
 }
+
+std::string name_of_transfer(const Entry& entry) {
+  return cat("an RDMA ", entry.name.view(), " of ", entry.detail.view());
+}
 }  // namespace viceroy::diagnose

@@ -57,4 +57,6 @@ std::string trace(std::string_view heading, const std::vector<Frame>& stack,
 std::string name_of(const Job& job, const Team& team);
 /// "all_reduce #7 of the world group", or "recv from rank 1".
 std::string name_of(const Job& job, const Act& act);
+/// "an RDMA read of 4.0 MiB from trainer rank 0"
+std::string name_of_transfer(const Entry& entry);
 }  // namespace viceroy::diagnose

@@ -104,6 +104,7 @@ def assemble(
     for proc_id, reading in now.items():
         entry: Json = {
             "proc_mesh_id": proc_id[0],
+            "proc_rank": proc_id[1],
             "host": reading.host.removeprefix("host "),
             "unreachable": reading.error,
         }

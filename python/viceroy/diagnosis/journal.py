@@ -11,6 +11,7 @@ _CAPACITIES = {
     "collectives": 2048,
     "calls": 256,
     "samples": 512,
+    "transfers": 512,
     "groups": 256,
     "other_groups": 64,  # Those that leave this rank out, which are many more.
     "errors": 32,

@@ -136,6 +136,14 @@ def observe(instance: object, settings: object) -> hooks.ActorObserver | None:
     return _Observer(_journal.ring("calls"))
 
 
+def transfer(kind: str, what: str, owner: tuple[int, int]) -> hooks.TransferFollower | None:
+    if _journal is None:
+        return None
+    from viceroy.diagnosis import transfers
+
+    return transfers.follow(_journal, kind, what, owner)
+
+
 def explain(error: Any, call: hooks.CallInfo) -> None:
     if any(failure.dead or "diagnosis" in failure.notes for failure in call.failures.values()):
         from viceroy.diagnosis import blame

@@ -1,5 +1,6 @@
-"""A timeline of calls and collectives, in the Trace Event format that Perfetto opens."""
+"""A timeline of calls, collectives and transfers, in the Trace Event format that Perfetto opens."""
 
+import collections
 import json
 import os
 from collections.abc import Iterator
@@ -23,12 +24,13 @@ _STATES = {
     native.FAILED: "failed",
     native.REFUSED: "failed",
 }
+_RINGS = {"calls": ["calls"], "collectives": ["groups", "collectives"], "transfers": ["transfers"]}
 _WHOLE_RINGS = 2**31
 
 
 @dataclass(repr=False)
 class Timeline(Report):
-    """The latest calls and collectives of each rank. Open the saved file in Perfetto."""
+    """The latest calls, collectives and transfers of each rank. Save it for Perfetto."""
 
     events: list[Json]
 
@@ -41,11 +43,13 @@ class Timeline(Report):
 
     def __str__(self) -> str:
         spans = [event for event in self.events if event["ph"] == "X"]
-        calls = sum(span["cat"] == "calls" for span in spans)
+        counts = collections.Counter(span["cat"] for span in spans)
+        transfers = f", with {counts['transfers']} RDMA transfers" if counts["transfers"] else ""
         seconds = max((span["ts"] + span["dur"] for span in spans), default=0) / 1e6
         return (
             f"Timeline of {len({span['pid'] for span in spans})} procs over "
-            f"{format_seconds(seconds)}: {calls} calls and {len(spans) - calls} collectives. "
+            f"{format_seconds(seconds)}: {counts['calls']} calls and "
+            f"{counts['collectives']} collectives{transfers}. "
             'Write it with .save("timeline.json") and open that in Perfetto.'
         )
 
@@ -81,7 +85,7 @@ def _events_of(reading: Reading, pid: int, sources: Sources) -> Iterator[Json]:
     definitions = reading.definitions()
     # Spans on one track must not overlap, so each takes the first of its kind that is free.
     tracks: list[tuple[str, int]] = []  # Its kind, and when its last span ends.
-    for kind, rings in (("calls", ["calls"]), ("collectives", ["groups", "collectives"])):
+    for kind, rings in _RINGS.items():
         entries = [entry for ring in rings for entry in reading.entries(ring)]
         for entry in sorted(entries, key=lambda entry: entry.begun):
             begin, end = (round(seconds * 1e6) for seconds in (entry.begun, entry.ended or now))
@@ -98,11 +102,11 @@ def _events_of(reading: Reading, pid: int, sources: Sources) -> Iterator[Json]:
                 "tid": track + 1,
                 "ts": begin,
                 "dur": max(0, end - begin),
-                "args": _arguments(entry, definitions, sources),
+                "args": _arguments(kind, entry, definitions, sources),
             }
 
 
-def _arguments(entry: Entry, definitions: list[Json], sources: Sources) -> Json:
+def _arguments(kind: str, entry: Entry, definitions: list[Json], sources: Sources) -> Json:
     arguments: Json = {"state": _STATES[entry.state]}
     if entry.subject:
         arguments |= {"group": definitions[entry.subject]["name"], "step": entry.step}
@@ -111,7 +115,7 @@ def _arguments(entry: Entry, definitions: list[Json], sources: Sources) -> Json:
     elif entry.subject and entry.name not in ("init_process_group", "new_group"):
         arguments["sequence"] = entry.sequence
     if entry.detail:
-        arguments["tensors"] = entry.detail
+        arguments["bytes" if kind == "transfers" else "tensors"] = entry.detail
     if entry.site:
         file, line, function = definitions[entry.site]["frames"][0]
         arguments["site"] = sources.frame(function, file, line, False).place
