@@ -13,7 +13,6 @@ struct Driver {
   VICEROY_REQUIRED(error_string, cuGetErrorString);
   VICEROY_REQUIRED(device_count, cuDeviceGetCount);
   VICEROY_REQUIRED(device, cuDeviceGet);
-  VICEROY_REQUIRED(device_attribute, cuDeviceGetAttribute);
   VICEROY_REQUIRED(bus_id, cuDeviceGetPCIBusId);
   VICEROY_REQUIRED(retain_context, cuDevicePrimaryCtxRetain);
   VICEROY_REQUIRED(push_context, cuCtxPushCurrent);

@@ -2,8 +2,14 @@
 
 Nothing here imports torch without a GPU, since the suite also runs in a slow virtual machine."""
 
+import contextlib
+import functools
+import os
 import random
+import signal
 import sys
+import time
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -35,6 +41,21 @@ class Remote:
 
     def __call__(self, function, *args):
         return self.start(function, *args).get(120)
+
+    @functools.cached_property
+    def pid(self):
+        return self(lambda worker: os.getpid())
+
+    def signal(self, number):
+        """After SIGSTOP, it returns once every thread has stopped."""
+        os.kill(self.pid, number)
+        while number == signal.SIGSTOP and not self._is_frozen():
+            time.sleep(0.005)
+
+    def _is_frozen(self):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread has ended.
+            threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
+            return all(") T " in stat.read_text() for stat in threads)
 
     def stop(self):
         self.procs.stop(timeout=0.3).get(60)

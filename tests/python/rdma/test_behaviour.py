@@ -5,7 +5,6 @@ import ctypes
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,22 +12,6 @@ import pytest
 from viceroy.rdma import RDMAAction, RDMABuffer, RDMAError
 
 MIB = 1 << 20
-
-
-def pid_of(worker):
-    return os.getpid()
-
-
-def state_of(pid):
-    with open(f"/proc/{pid}/stat") as file:
-        return file.read().rpartition(")")[2].split()[0]
-
-
-def freeze(pid):
-    """Returns once every thread has stopped."""
-    os.kill(pid, signal.SIGSTOP)
-    while any(state_of(f"{pid}/task/{tid}") != "T" for tid in os.listdir(f"/proc/{pid}/task")):
-        time.sleep(0.005)
 
 
 def test_the_chosen_back_end_is_reported(plane, owner):
@@ -184,8 +167,8 @@ def test_nothing_moves_after_a_drop_that_races_transfers(plane, owner):
 def test_a_dead_owner_is_named_even_if_its_child_lives(plane, remote):
     def fork_a_child(worker):
         if (child := os.fork()) == 0:
-            os.setsid()
             signal.pause()
+        os.setpgid(child, child)  # Or it would be killed along with its parent's group.
         return child
 
     doomed, target = remote("doomed"), plane.hold(100)
@@ -204,9 +187,9 @@ def test_a_dead_owner_is_named_even_if_its_child_lives(plane, remote):
 
 def test_a_frozen_owner_times_out_and_holds_up_nobody_else(plane, owner, remote):
     frozen, target = remote("frozen"), plane.hold(100)
-    buffer, other, pid = frozen(plane.lend, 100), owner(plane.lend, 100, 1), frozen(pid_of)
+    buffer, other = frozen(plane.lend, 100), owner(plane.lend, 100, 1)
     buffer.read_into(plane.hold(100)).get()
-    freeze(pid)
+    frozen.signal(signal.SIGSTOP)
     try:
         with pytest.raises(TimeoutError, match="from frozen rank 0 timed out after 0.1 s"):
             buffer.read_into(target, timeout=0.1).get()
@@ -217,20 +200,20 @@ def test_a_frozen_owner_times_out_and_holds_up_nobody_else(plane, owner, remote)
             buffer.read_into(target, timeout=0.1).get()
         other.read_into(plane.hold(100)).get()
     finally:
-        os.kill(pid, signal.SIGCONT)
+        frozen.signal(signal.SIGCONT)
     patient.get()
     assert plane.content(target) == bytes(100)  # The reads that timed out never ran late.
 
 
 def test_an_owner_that_dies_during_a_transfer_ends_it(plane, remote):
     doomed = remote("doomed")
-    buffer, pid = doomed(plane.lend, 100), doomed(pid_of)
+    buffer = doomed(plane.lend, 100)
     buffer.read_into(plane.hold(100)).get()
-    freeze(pid)
+    doomed.signal(signal.SIGSTOP)
     reading = buffer.read_into(plane.hold(100), timeout=float("inf"))
     with pytest.raises(TimeoutError, match="no result"):
         reading.get(0.01)
-    os.kill(pid, signal.SIGKILL)
+    doomed.signal(signal.SIGKILL)
     with pytest.raises(RDMAError, match="the owner has died"):
         reading.get(60)
 
