@@ -1,4 +1,4 @@
-"""The measurements of benchmarks/actors.py, the same for every runtime. Each gives seconds."""
+"""Measurements that are the same for every runtime. Each gives seconds."""
 
 import json
 import statistics
@@ -27,6 +27,10 @@ def median_time(action: Callable[[], Any], times: int) -> float:
         action()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples[-times:])
+
+
+def time_of_copy(action: Callable[[], Any], size: int) -> float:
+    return median_time(action, max(5, min(200, (256 << 20) // size)))
 
 
 def small(start: Callable[[int], Workers]) -> dict[str, float]:
