@@ -22,7 +22,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return sources.reduce_code(value)
         if kind.__name__ == "TypedStorage" and kind.__module__ == "torch.storage":
             return _reduce_storage(value)
+        if kind.__name__ == "memory_format" and kind.__module__ == "torch":
+            # torch's own way names whichever module is first found to have imported torch.
+            return _torch_attribute, (str(value).removeprefix("torch."),)
         return super().reducer_override(value)
+
+
+def _torch_attribute(name: str) -> Any:
+    import torch
+
+    return getattr(torch, name)
 
 
 def _reduce_storage(storage: Any) -> Any:
