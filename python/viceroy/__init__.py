@@ -12,14 +12,25 @@ _CONFIG_NAMES = (
     "get_global_config",
     "get_runtime_config",
 )
+_ACTOR_NAMES = {
+    "ActorFuture": "Future",
+    "Extent": "Extent",
+    "Future": "Future",
+    "NDSlice": "Slice",
+    "Shape": "Shape",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that the kernel and the command line start quickly."""
-    if name in ("actor", "config", "debug", "replay", "spmd"):
+    if name in ("actor", "config", "debug", "replay", "spmd", "tensor"):
         return importlib.import_module(f"viceroy.{name}")
     if name in _CONFIG_NAMES:
         return getattr(importlib.import_module("viceroy.config"), name)
+    if name in _ACTOR_NAMES:
+        return getattr(importlib.import_module("viceroy.actor._private_paths"), _ACTOR_NAMES[name])
+    if name in (tensor := importlib.import_module("viceroy.tensor")).__all__:
+        return getattr(tensor, name)
     if name.startswith("_") or importlib.util.find_spec(f"viceroy.{name}"):
         raise AttributeError(f"module 'viceroy' has no attribute {name!r}")
     return importlib.import_module("viceroy._runtime.alias").lacking(__name__, name)

@@ -111,7 +111,7 @@ class Runner:
                 self._construct(message)
                 value = None
             else:
-                method, options = self._look_up(message)
+                method, options = self._look_up(message.method)
                 value = self._call(method, options, message)
                 if type(value) is CoroutineType:
                     value = self.loop.run_until_complete(value)
@@ -136,7 +136,7 @@ class Runner:
         options = _PLAIN_METHOD
         self._begin(message)
         try:
-            method, options = self._look_up(message)
+            method, options = self._look_up(message.method)
             value = self._call(method, options, message)
             if inspect.iscoroutine(value):
                 value = await value
@@ -167,8 +167,12 @@ class Runner:
             actor.actor.__init__(*args, **kwargs)
         self._constructed = True
 
-    def _look_up(self, message: Message) -> tuple[Callable[..., Any], endpoints.Options]:
-        name = message.method
+    def _look_up(self, name: str) -> tuple[Callable[..., Any], endpoints.Options]:
+        if name.endswith(endpoints.RREF):
+            from viceroy.tensor._handover import for_rref
+
+            name = name.removesuffix(endpoints.RREF)
+            return for_rref(lambda: self._look_up(name)[0]), _PLAIN_METHOD
         if name == "__supervise__":
             return getattr(self.instance.actor, name, lambda failure: False), _PLAIN_METHOD
         if name == remote_cells.METHOD:

@@ -8,12 +8,15 @@ from typing import Any
 _MARK = "_viceroy_endpoint"
 EXPLICIT_PORT = "+port"
 """Ends the name of a plain method that `as_endpoint` calls with a port."""
+RREF = "+rref"
+"""Ends the name of a method whose result becomes distributed tensors."""
 
 
 @dataclass(frozen=True)
 class Options:
     explicit_port: bool = False
     concurrent: bool = False
+    propagate: Any = None
 
 
 def options_of(method: Any) -> Options | None:
@@ -31,10 +34,11 @@ def endpoint(
     """Makes a method callable through its actor's mesh. The actor handles one call at a time.
 
     With `explicit_response_port`, a `Port` follows `self`, and the caller gets what is sent to it.
+    `propagate` gives the shapes of its result to `rref`, as it does for `viceroy.remote`.
     """
 
     def mark(function: Callable[..., Any]) -> Callable[..., Any]:
-        setattr(function, _MARK, Options(explicit_response_port))
+        setattr(function, _MARK, Options(explicit_response_port, propagate=propagate))
         return function
 
     return mark if method is None else mark(method)
@@ -54,7 +58,7 @@ def concurrent_endpoint(
             raise ValueError("@concurrent_endpoint replaces @endpoint; use only one of them")
         if not inspect.iscoroutinefunction(function):
             raise ValueError(f"@concurrent_endpoint needs `async def {function.__name__}`")
-        setattr(function, _MARK, Options(explicit_response_port, concurrent=True))
+        setattr(function, _MARK, Options(explicit_response_port, True, propagate))
         return function
 
     return mark if method is None else mark(method)

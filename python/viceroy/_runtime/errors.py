@@ -12,7 +12,8 @@ from typing import Any
 from viceroy._native.shape import describe_ranks
 from viceroy._runtime import pickling, sources, wire
 
-_OWN_FRAMES = tuple(f"{sources.PACKAGE}/{part}/" for part in ("_runtime", "actor", "spmd"))
+_OWN_PARTS = ("_runtime", "actor", "spmd", "tensor")
+_OWN_FRAMES = tuple(f"{sources.PACKAGE}/{part}/" for part in _OWN_PARTS)
 _MOST_GROUPS = 8
 
 

@@ -14,6 +14,8 @@ from types import CodeType
 from typing import Any
 
 PACKAGE = str(Path(__file__).parent.parent)
+STANDS_IN = " (on the controller)"
+"""Ends the name of a frame that stands, on a rank, for the controller's line that gave it work."""
 
 
 @dataclass(frozen=True)

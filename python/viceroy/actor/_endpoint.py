@@ -1,6 +1,8 @@
 """The ways to call a method of a slice of actors."""
 
+import dataclasses
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Literal
@@ -84,7 +86,12 @@ class Endpoint[R]:
         count = len(args) + self._ports
         if (count, *kwargs) not in self._method.accepted:
             self._method.check(self._title, count, tuple(kwargs))
-        payload = pickling.dumps_arguments(args, kwargs, self._title)
+        if "viceroy.tensor._tensor" in sys.modules:  # The arguments may hold distributed tensors.
+            from viceroy.tensor import _endpoints
+
+            payload = _endpoints.pack(self, args, kwargs)
+        else:
+            payload = pickling.dumps_arguments(args, kwargs, self._title)
         link = instance.here().link
         link.sending(self._title, payload, (args, kwargs))
         return link, payload
@@ -129,7 +136,10 @@ class Endpoint[R]:
         link.post(self._heading, payload)
 
     def rref(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("Viceroy does not have Monarch's distributed tensors (rref)")
+        """Calls every actor, and leaves the results on their procs as distributed tensors."""
+        from viceroy.tensor import _endpoints
+
+        return _endpoints.rref(self, args, kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
@@ -170,7 +180,9 @@ def as_endpoint(
     """Makes a plain method of a mesh, such as `mesh.helper`, callable."""
     if not isinstance(not_an_endpoint, NotAnEndpoint):
         raise ValueError(f"as_endpoint takes a plain method of a mesh, not {not_an_endpoint!r}")
-    return Endpoint(*not_an_endpoint._parts, explicit_response_port)
+    mesh, name, method = not_an_endpoint._parts
+    method = dataclasses.replace(method, options=endpoints.Options(propagate=propagate))
+    return Endpoint(mesh, name, method, explicit_response_port)
 
 
 def send(

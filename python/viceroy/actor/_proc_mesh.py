@@ -3,6 +3,9 @@
 import json
 import logging
 import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from viceroy._native.shape import Slice, describe_ranks
@@ -18,6 +21,9 @@ from viceroy.actor._mock import replacement_for
 
 if TYPE_CHECKING:
     from viceroy.actor._host_mesh import HostMesh
+
+restarts = Counter[int]()
+"""How often this process has restarted procs of each mesh."""
 
 
 class ProcMesh(Mesh):
@@ -132,10 +138,20 @@ class ProcMesh(Mesh):
         ]
         return CoroutineFuture(_all_of(waits))
 
-    def activate(self, *args: Any) -> Any:
-        raise NotImplementedError("Viceroy does not have Monarch's distributed tensors")
+    def activate(self) -> AbstractContextManager[Any]:
+        """Within the block, torch makes distributed tensors, with a shard on each of these procs."""
+        from viceroy.tensor import _mesh
 
-    rank_tensor = rank_tensors = activate
+        return _mesh.activate(self)
+
+    def rank_tensor(self, dim: str | Sequence[str]) -> Any:
+        """A distributed scalar: each proc's position along `dim`, or along several as one."""
+        from viceroy.tensor import _mesh
+
+        return _mesh.rank_tensor(self, dim)
+
+    def rank_tensors(self) -> dict[str, Any]:
+        return {label: self.rank_tensor(label) for label in self._labels}
 
     async def __aenter__(self) -> Self:
         return self
@@ -154,6 +170,7 @@ def owner_id(owner: instance.Instance) -> int:
 def restart_procs(entry: ownership.Owned, ranks: Slice) -> None:
     """Starts a proc for each of `ranks` that has no live one."""
     target = entry.target
+    restarts[target.id] += 1
     entry.down -= set(ranks.ranks())
     starts = [(ranks, entry.start[0])]
     if len(entry.start) > 1:  # Each rank has a command of its own.

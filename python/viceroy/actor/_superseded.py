@@ -23,6 +23,7 @@ class _Record:
 
 
 _records: dict[int, _Record] = {}
+_incidental: set[int] = set()
 
 
 class Lease:
@@ -47,6 +48,12 @@ def lease(target: Target) -> Lease | None:
     _records[target.id] = _Record(target, output.context)
     _sweep_soon()
     return Lease(_records[target.id])
+
+
+def ends_with_its_procs(actors: Target) -> None:
+    """For actors that Viceroy spawned unasked. They neither keep their procs, nor are replaced."""
+    _records.pop(actors.id, None)
+    _incidental.add(actors.id)
 
 
 def _release_from_history(record: _Record) -> None:
@@ -88,6 +95,7 @@ def _sweep() -> None:
     for mesh in _records.keys() - ownership.owned.keys():
         del _records[mesh]
     unwanted = {mesh: record.target for mesh, record in list(_records.items()) if _unwanted(record)}
-    in_use = {t.proc_mesh_id for t in targets.actor_meshes() if t.id not in unwanted}
+    ignored = unwanted.keys() | _incidental
+    in_use = {t.proc_mesh_id for t in targets.actor_meshes() if t.id not in ignored}
     doomed = [target for target in unwanted.values() if target.id not in in_use]
     ownership.stop(doomed, "a cell that ran again has replaced it")

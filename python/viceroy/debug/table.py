@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from viceroy._runtime import sources
 from viceroy.debug import locations
 from viceroy.debug.points import Point
 from viceroy.debug.residents import CONTROLLER, Resident
@@ -68,6 +69,8 @@ class Table:
 
     def covers(self, point: Point, code: CodeType) -> bool:
         """Whether `point` is in `code`. Finding that it is may verify it."""
+        if code.co_name.endswith(sources.STANDS_IN):  # The controller is the one to stop there.
+            return False
         cls = self._class_of(point.mesh)
         if point.function:
             if not locations.is_function(point.function, code, cls):

@@ -492,6 +492,9 @@ class Recorder(Journal):
 
     def _is_quiet(self) -> bool:
         self._settle_collectives()
+        actor = self._roots()
+        if hasattr(type(actor), "_viceroy_unsettled") and actor._viceroy_unsettled():
+            return False
         # A task that has lasted since the previous try is taken to be there for good.
         lasting, self._tasks_before = self._tasks_before, set(self.progress.tasks)
         return not self._unfinished and self._tasks_before <= lasting

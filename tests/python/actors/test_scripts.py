@@ -95,14 +95,12 @@ def test_what_viceroy_lacks_says_so(run_script):
         "from monarch import job",
         "from monarch._src.job.job import SSHJob",
         "from monarch._src.actor.mock import patch_tensor_engine",
-        "from monarch import Tensor",
-        "monarch.fetch_shard",
+        "from monarch import Simulator",
+        "monarch.grad_generator",
         "from monarch.actor import something_new",
         "monarch.actor.attach('tcp://localhost:1')",
         "monarch.actor.attach_to_workers(ca='trust_all_connections', workers=[])",
         "monarch.actor.run_worker_loop_forever(ca='trust_all_connections', address='ipc://a')",
-        "monarch.actor.this_proc().activate()",
-        "monarch.actor.this_proc().spawn('actor', monarch.spmd.SPMDActor).main.rref()",
     ]
     done = run_script(f"""
     import monarch.actor, monarch.spmd

@@ -1,0 +1,233 @@
+"""The controller's side of the workers: it starts them, and sends their commands in batches.
+
+An actor that uses distributed tensors is a controller too, with workers of its own."""
+
+import itertools
+import linecache
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from viceroy._native.shape import describe_ranks
+from viceroy._runtime import connection, hooks, instance, ownership, pickling, services, sources
+from viceroy._runtime.errors import SupervisionError
+from viceroy._runtime.link import Link
+from viceroy._runtime.targets import Target
+from viceroy.actor import ProcMesh, _proc_mesh, _superseded
+from viceroy.replay import recorded
+from viceroy.tensor import _exchange, _sites
+from viceroy.tensor._commands import Layout, Meeting, Ref, Site
+from viceroy.tensor._worker import TensorWorker
+
+_LINGER = 0.002  # Seconds for which a command may wait for others to join it.
+_LARGEST_BATCH = 512
+
+
+class Place:
+    """A mesh as tensors know it: certain procs, in a certain shape. Equal ones are identical."""
+
+    def __init__(self, client: "Client", mesh: ProcMesh, workers: Any) -> None:
+        ranks = mesh._ranks
+        self.client = client
+        self.mesh = mesh
+        self.workers = workers._reshaped(mesh._labels, ranks)
+        self.layout = Layout(
+            workers._target.id, mesh._labels, ranks.offset, tuple(ranks.sizes), tuple(ranks.strides)
+        )
+        self.heading = self.workers.run._heading
+        self.weak = weakref.ref(self)
+        self.files: set[str] = set()
+        """Those whose text its workers have been sent."""
+
+    def check_dims(self, dims: str | Sequence[str]) -> tuple[str, ...]:
+        """None at all stands for every one."""
+        labels = (dims,) if isinstance(dims, str) else tuple(dims)
+        for label in labels:
+            if label not in self.layout.labels:
+                raise KeyError(
+                    f"the mesh {self} has no dimension {label!r}; use one of "
+                    f"{list(self.layout.labels)}, or make it with split or rename"
+                )
+        if len(set(labels)) < len(labels):
+            raise ValueError(f"a dimension is named twice in {list(labels)}")
+        return labels or self.layout.labels
+
+    def __str__(self) -> str:
+        return f"{self.mesh._as_target()} {self.mesh.extent}"
+
+
+class Client:
+    """Any thread may use it."""
+
+    def __init__(self, link: Link) -> None:
+        self.new_number = itertools.count(1).__next__
+        self.holds = 0
+        """While there are any, commands wait for a fetch."""
+        self.latest: Callable[[], Place | None] = lambda: None
+        self._link = link
+        self._lock = threading.RLock()
+        self._workers: dict[int, Any] = {}
+        self._places = weakref.WeakValueDictionary[Any, Place]()
+        self._stores: dict[tuple[int, int, int], tuple[str, int]] = {}
+        self._batches: deque[tuple[Place, int, list[Any]]] = deque()
+        self._batch_numbers = itertools.count(1)
+        self._open: Place | None = None  # That of the last batch, if it may still grow.
+        self._released: deque[tuple[Place, Ref]] = deque()
+        self._to_free: dict[Place, list[Ref]] = {}
+        self._due = False
+
+    def place(self, mesh: ProcMesh) -> Place:
+        procs = mesh._target
+        key = (procs.id, mesh._labels, mesh._ranks)
+        with self._lock:
+            if (place := self._places.get(key)) is None:
+                place = self._places[key] = Place(self, mesh, self._workers_on(procs))
+            return place
+
+    def _workers_on(self, procs: Target) -> Any:
+        if procs.id not in self._workers or procs.id in ownership.stopped_procs:
+            whole = ProcMesh(procs, procs.labels, procs.route.ranks)
+            workers = whole.spawn(f"{procs.name}_tensors", TensorWorker)
+            _superseded.ends_with_its_procs(workers._target)
+            self._workers[procs.id] = workers
+            _start_sender()
+        return self._workers[procs.id]
+
+    def workers(self, mesh_id: int) -> Any:
+        return next(each for each in self._workers.values() if each._target.id == mesh_id)
+
+    def meeting(self, *places: Place) -> Meeting:
+        """Refuses places with a dead rank, for which the others would wait."""
+        for place in places:
+            entry = ownership.owned.get(place.layout.workers)
+            if entry and entry.down and (down := entry.down & {*place.mesh._as_target().ranks}):
+                raise SupervisionError(
+                    f"the mesh {place} cannot communicate without {describe_ranks(sorted(down))}, "
+                    "which ended; respawn the procs, or use a slice of the others"
+                )
+        restarts = sum(_proc_mesh.restarts[each] for each in {p.mesh._target.id for p in places})
+        procs, rank = places[0].mesh._target, places[0].layout.offset
+        key = (procs.id, rank, _proc_mesh.restarts[procs.id])
+        if key not in self._stores:
+            self._stores[key] = _open_store(procs.select([rank]))
+        return Meeting(*self._stores[key], restarts)
+
+    def site_for(self, place: Place) -> Site:
+        """The user's present line. The workers get its file, to show it."""
+        site = _sites.current()
+        if (file := site[0]) not in place.files:
+            place.files.add(file)
+            if sources.is_users(file) and (text := "".join(linecache.getlines(file))):
+                label = sources.label(file)
+                source = sources.Source(file, text, None if label == file else label)
+                self.issue(place, "_learn", 0, (), (), source)
+        return site
+
+    def issue(
+        self,
+        place: Place,
+        method: str,
+        stream: int,
+        made: Sequence[Ref],
+        changed: Sequence[Ref],
+        *details: Any,
+    ) -> None:
+        command = (method, self.site_for(place), stream, made, changed, details)
+        with self._lock:
+            commands = self._batches[-1][2] if self._open is place else self._begin(place)
+            if self._released:
+                self._sort_released()
+                if refs := self._to_free.pop(place, None):
+                    commands.append(refs)
+            commands.append(command)
+            self.latest = place.weak
+            if len(commands) >= _LARGEST_BATCH and not self.holds:
+                self.flush()
+        if not self._due:
+            self._send_soon()
+
+    def together(self) -> AbstractContextManager[Any]:
+        """No other thread's command comes between those of the block."""
+        return self._lock
+
+    def _begin(self, place: Place) -> list[Any]:
+        commands: list[Any] = []
+        self._batches.append((place, next(self._batch_numbers), commands))
+        self._open = place
+        return commands
+
+    def release(self, place: Place, ref: Ref) -> None:
+        """For a finalizer, which may run in the middle of anything: it takes no lock."""
+        self._released.append((place, ref))
+        if not self._due:
+            self._send_soon()
+
+    def _sort_released(self) -> None:
+        while self._released:
+            place, ref = self._released.popleft()
+            self._to_free.setdefault(place, []).append(ref)
+
+    def _send_soon(self) -> None:
+        self._due = True
+        _waiting.put(self)
+
+    def flush(self) -> None:
+        """The batches bypass an actor's recorder, as their bounds depend on timing."""
+        with self._lock:
+            self._sort_released()
+            while self._to_free:
+                place, refs = self._to_free.popitem()
+                (self._batches[-1][2] if self._open is place else self._begin(place)).append(refs)
+            self._open = None
+            while self._batches:
+                place, number, commands = self._batches[0]
+                self._link.post(place.heading, pickling.dumps(((number, commands), {})))
+                self._batches.popleft()
+
+    def flush_unless_held(self) -> None:
+        self._due = False
+        if not self.holds:
+            self.flush()
+
+
+@recorded
+def _open_store(proc: Target) -> tuple[str, int]:
+    """Past the worker's mailbox, so that it waits for no command."""
+    (answer,) = services.run_on(proc, _exchange.open_store, lane="tensors").get().values()
+    if isinstance(answer, services.Failure):
+        raise SupervisionError(f"{proc} could not open a store for process groups: {answer.text}")
+    return answer  # type: ignore[no-any-return]
+
+
+_clients = weakref.WeakKeyDictionary[instance.Instance, Client]()
+_waiting: queue.SimpleQueue[Client] = queue.SimpleQueue()
+_sender: dict[int, threading.Thread] = {}  # By process, since a fork leaves the thread behind.
+
+
+def here() -> Client:
+    owner = instance.here()
+    return _clients.get(owner) or _clients.setdefault(owner, Client(owner.link))
+
+
+def _start_sender() -> None:
+    thread = threading.Thread(target=_send_when_due, name="viceroy-tensors", daemon=True)
+    if _sender.setdefault(os.getpid(), thread) is thread:
+        thread.start()
+
+
+def _send_when_due() -> None:
+    while True:
+        client = _waiting.get()
+        time.sleep(_LINGER)
+        if connection.active():  # Or sending would start another agent, as the program exits.
+            hooks.guarded(client.flush_unless_held)
+        del client
+
+
+os.register_at_fork(after_in_child=_clients.clear)

@@ -1,0 +1,151 @@
+"""Bad input is refused at its line. A failure on a rank waits for the fetch."""
+
+import os
+import pickle
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import viceroy
+from viceroy import inspect, remote
+from viceroy.actor import Actor, ActorError, SupervisionError, endpoint
+
+
+class Idle(Actor):
+    def __init__(self, *args): ...
+
+    @endpoint
+    def take(self, tensor): ...
+
+
+REFUSED = {
+    "x + half": (RuntimeError, "two meshes.*to_mesh"),
+    "torch.cat([x, x.to_mesh(mesh.flatten('all'))])": (RuntimeError, "two meshes.*to_mesh"),
+    "inspect([x, half])": (RuntimeError, "two meshes"),
+    "remote(torch.add)(x, half)": (RuntimeError, "two meshes"),
+    "mesh.spawn('idle', Idle).take.call(half)": (RuntimeError, "lacks procs.*to_mesh"),
+    "x + local": (RuntimeError, r"a local float32\[3\].*to_mesh"),
+    "local_layer(x)": (RuntimeError, "its model, inside `with mesh.activate"),
+    "local.copy_(x)": (RuntimeError, "into a local one.*inspect"),
+    "x.reduce('dp')": (KeyError, r"no dimension 'dp'; use one of \['hosts', 'gpus'\]"),
+    "inspect(x, dp=0)": (KeyError, "no dimension 'dp'"),
+    "mesh.rank_tensor('dp')": (KeyError, "no dimension 'dp'"),
+    "x.slice_mesh(dp=0)": (TypeError, "no dimension 'dp'; its shape is"),
+    "inspect(x, gpus=2)": (IndexError, "gpus has size 2"),
+    "inspect(x, gpus=slice(1))": (TypeError, "one integer"),
+    "x.nonzero()": (RuntimeError, "nonzero depends on the data.*torch.where"),
+    "x[x > 0]": (RuntimeError, "depends on the data"),
+    "x.unique()": (RuntimeError, "depends on the data"),
+    "bool(x.sum())": (RuntimeError, r"bool\(\).*inspect"),
+    "f'{x.sum():.2f}'": (RuntimeError, "inspect"),
+    "x.tolist()": (RuntimeError, "inspect"),
+    "x.numpy()": (RuntimeError, "inspect"),
+    "torch.equal(x, x)": (RuntimeError, "inspect"),
+    "remote(lambda n: torch.ones(int(n)))(mesh.rank_tensor('gpus'))": (RuntimeError, "Pad them"),
+    "x @ torch.ones(4)": (RuntimeError, "size"),
+    "x[3]": (IndexError, "out of bounds"),
+    "x.reduce('gpus', 'mean')": (ValueError, "one of stack, sum, avg"),
+    "x.reduce(('gpus', 'gpus'))": (ValueError, "twice"),
+    "x.long().reduce('gpus', 'avg')": (TypeError, "convert it"),
+    "x.reduce('gpus', scatter=True)": (TypeError, "first dimension must be 2"),
+    "x.reduce_('gpus', 'stack')": (ValueError, "use reduce"),
+    "viceroy.reduce([local], 'gpus')": (TypeError, "not a local tensor"),
+    "x.requires_grad_().reduce('gpus', 'max').sum().backward()": (RuntimeError, "no gradient"),
+    "x.to_mesh(half.mesh)": (ValueError, r"varies along 'hosts'.*slice_mesh\(hosts="),
+    "x.to_mesh('gpus')": (TypeError, "live on a proc mesh"),
+    "torch.rand(3, generator=torch.Generator())": (RuntimeError, "torch.manual_seed"),
+    "pickle.dumps(x)": (TypeError, "inspect"),
+    "mesh.spawn('idle', Idle, x)": (TypeError, "or an endpoint"),
+    "remote(print, propagate='guess')": (ValueError, "propagate is a function"),
+    "remote(print)(x, (n for n in ()))": (TypeError, "argument 2"),
+}
+
+
+@pytest.mark.parametrize("statement", REFUSED)
+def test_refused_at_once(mesh, statement):
+    names = {"mesh": mesh, "local": torch.ones(3), "local_layer": nn.Linear(3, 3)}
+    with mesh.slice(hosts=0).activate():
+        names["half"] = torch.rand(3)
+    with mesh.activate():
+        names["x"] = torch.rand(3)
+        with pytest.raises(REFUSED[statement][0], match=REFUSED[statement][1]):
+            eval(statement, globals() | names | {"pickle": pickle})
+        assert inspect(names["x"] * 0).tolist() == [0] * 3
+
+
+def fails_on_rank_3(mesh):
+    with mesh.activate():
+        return torch.rand(3)[mesh.rank_tensor(("hosts", "gpus"))[None]]
+
+
+def failure_of(tensor):
+    with pytest.raises(ActorError) as raised:
+        inspect(tensor)
+    return raised.value
+
+
+def test_a_failure_surfaces_at_the_fetch(mesh):
+    with mesh.activate():
+        weights, other = torch.ones(2, 2), torch.ones(2)
+    row, before = weights[1], weights + 0
+    weights[0] += fails_on_rank_3(mesh)
+    assert inspect(before + other).tolist() == [[2, 2], [2, 2]]
+
+    for spoiled in (row * 2, weights):  # Each fetch raises it.
+        error = failure_of(spoiled)
+        assert error.ranks == [3] and isinstance(error.exception, IndexError)
+        line = fails_on_rank_3.__code__.co_firstlineno + 2
+        assert f'test_errors.py", line {line}, in fails_on_rank_3 (on the controller)' in str(error)
+        assert "return torch.rand(3)[mesh" in str(error) and "out of bounds" in str(error)
+        assert "viceroy/tensor" not in str(error)
+
+
+def test_a_failure_follows_its_tensor_to_other_ranks(mesh):
+    first = mesh.slice(hosts=0, gpus=0)
+    summed = fails_on_rank_3(mesh).reduce("gpus").reduce("hosts")
+    error = failure_of(summed.slice_mesh(hosts=0, gpus=0).to_mesh(first))
+    assert error.ranks == [3] and "fails_on_rank_3" in str(error)
+    assert failure_of(summed).ranks == [3]
+
+    healthy = fails_on_rank_3(mesh).reduce("gpus").slice_mesh(hosts=0).to_mesh(mesh)
+    assert 0 <= inspect(healthy, hosts=1, gpus=1) < 2
+
+
+def test_a_function_that_fails_with_no_result_is_not_lost(mesh):
+    @remote(propagate="inspect")
+    def save(tensor):
+        raise OSError("the disk is full")
+
+    x = mesh.rank_tensor("gpus")
+    save(x)
+    error = failure_of(x)
+    assert error.ranks == [0, 1, 2, 3] and "save(x)" in str(error) and "disk is full" in str(error)
+    assert inspect(x) == 0
+
+
+def test_a_wrong_propagate(mesh):
+    x = mesh.rank_tensor("gpus")
+    error = failure_of(remote(lambda t: torch.ones(2), propagate=lambda t: t)(x))
+    assert "returned float32[2], and the controller expected int64[]" in str(error)
+
+
+def test_a_rank_dies_and_is_respawned(spawn_procs, faults):
+    procs = spawn_procs(2)
+    x = procs.rank_tensor("gpus").reduce("gpus")
+    pid = viceroy.call_on_shard_and_fetch(remote(lambda _: os.getpid()), x, shard={"gpus": 1})
+    os.kill(pid.get(60), signal.SIGKILL)
+    assert faults.get(timeout=60).rank == 1
+    with pytest.raises(SupervisionError, match="SIGKILL"):
+        inspect(x)
+    with pytest.raises(SupervisionError, match="without rank 1.*respawn"):
+        x.reduce("gpus")
+
+    procs.respawn().get(60)
+    assert "lost when its proc was restarted" in str(failure_of(x))
+    assert inspect(x.slice_mesh(gpus=0).to_mesh(procs).reduce("gpus"), gpus=1) == 2
+
+    procs.stop().get(60)
+    with pytest.raises(SupervisionError):
+        inspect(x + 1)
