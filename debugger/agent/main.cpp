@@ -1,6 +1,6 @@
 #include <cstdlib>
 
-#include "host/agent.hpp"
+#include "host/program.hpp"
 
 int main(int argc, char** argv) {
   // Without static destructors, since the thread of a service may still be running.

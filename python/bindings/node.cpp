@@ -306,6 +306,7 @@ void bind(py::module_& module) {
   module.def("connect_to", [](const std::string& path) { return os::connect_to(path).release(); });
   module.def("context_marker", [](Id context) { return py::bytes(logs::context_marker(context)); });
   module.def("die_with", [](pid_t parent) { os::die_with(parent, SIGKILL); });
+  module.attr("PROTOCOL") = int{wire::Header::current_version};
   module.def("buffer_c_output_by_line", [] { ::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ); });
   module.def("flush_c_output", [] { std::fflush(stdout); });
 }

@@ -37,6 +37,7 @@ _EFFECTIVE: dict[str, Any] = {
     "codec_max_frame_length": 10 << 30,
     "enable_log_forwarding": False,
     "error_grace": "2s",
+    "host_spawn_ready_timeout": "30s",
     "host_timeout": "1m",
     "message_delivery_timeout": "30s",
     "rdma_allow_tcp_fallback": True,

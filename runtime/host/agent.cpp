@@ -1,16 +1,13 @@
 #include "host/agent.hpp"
 
 #include <sched.h>
-#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 
-#include "os/error.hpp"
 #include "os/socket.hpp"
 
 namespace viceroy::host {
@@ -23,30 +20,11 @@ using wire::Outcome;
 namespace {
 constexpr auto longest_parking = 30s;
 constexpr auto lingering = 100us;
-// A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
-constexpr auto last_words = 25s;
 
 std::filesystem::path make_host_directory(const std::filesystem::path& parent, wire::HostId host) {
   auto directory = parent / ("host-" + std::to_string(host));
   std::filesystem::create_directory(directory);
   return directory;
-}
-
-std::string host_name(wire::HostId host) {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data() + (host == 0 ? "" : "/" + std::to_string(host));
-}
-
-os::Fd take_signals() {
-  sigset_t signals;
-  ::sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGHUP}) {
-    ::sigaddset(&signals, signal);
-    ::signal(signal, SIG_DFL);  // Children of a process that ignores SIGCHLD leave no status.
-  }
-  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return os::Fd(os::check(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd"));
 }
 
 Message down(const Address& who, Outcome outcome, const std::string& why) {
@@ -56,44 +34,55 @@ Message down(const Address& who, Outcome outcome, const std::string& why) {
 Outcome outcome_of(const Proc& proc) { return proc.stop_reason ? Outcome::stopped : Outcome::dead; }
 }  // namespace
 
-Agent::Agent(std::filesystem::path directory, wire::HostId host, os::Fd controller)
-    : host_(host),
-      directory_(make_host_directory(directory, host)),
-      name_(host_name(host)),
+Agent::Agent(Settings settings)
+    : host_(settings.terms.host),
+      directory_(make_host_directory(settings.directory, host_)),
+      python_(std::move(settings.python)),
+      name_(std::move(settings.name)),
       procs_(loop_, arrivals_, directory_, name_,
              {[this](Message message) { send(std::move(message)); },
               [this](Proc& proc) { proc_ended(proc); }}),
-      cluster_(loop_, arrivals_, std::move(directory), host,
-               [this](wire::HostId lost, const std::string& why) { host_lost(lost, why); }),
+      cluster_(loop_, arrivals_, settings.terms,
+               {[this](wire::HostId lost, const std::string& why) { host_lost(lost, why); },
+                [this](const std::string& why) { stop(why); }}),
       combiner_(loop_, [this](Message reply) { send(std::move(reply)); }),
       listener_(os::listen_at(directory_ / "socket")),
-      signals_(take_signals()) {
+      exits_(loop_, {SIGCHLD}, [this](int) { reap(); }) {
   watches_.emplace_back(loop_, listener_.get(), [this] { accept_guest(); });
-  watches_.emplace_back(loop_, signals_.get(), [this] { read_signals(); });
-  watches_.emplace_back(loop_, finished_->bell.fd(), [this] {
-    const std::lock_guard lock(finished_->mutex);
-    finished_->bell.silence();
-    for (Message& reply : std::exchange(finished_->replies, {})) send(std::move(reply));
-  });
-  if (!controller) return;
-  auto peer = std::make_unique<Peer>(loop_, std::move(controller), arrivals_);
-  peer->on_close = [this] { running_ = false; };
-  procs_.adopt(wire::controller, ::getppid(), std::move(peer));
 }
 
-void Agent::run() {
+void Agent::serve_controller(os::Fd socket) {
+  auto peer = std::make_unique<Peer>(loop_, std::move(socket), arrivals_);
+  peer->on_close = [this] { stop("its controller ended"); };
+  procs_.adopt(wire::controller, ::getppid(), std::move(peer));
+  recruiter_.emplace(loop_, cluster_, directory_.parent_path(), python_);
+}
+
+bool Agent::has_procs() {
+  bool any = false;
+  procs_.for_each([&](const Proc& proc) { any = any || proc.output != nullptr; });
+  return any;
+}
+
+void Agent::stop(const std::string& why) {
+  if (!stopped_) stopped_ = why;
+}
+
+std::string Agent::run() {
   os::Clock::time_point last_arrival;
-  while (running_) {
+  for (bool more = false; !stopped_; more = cluster_.flush()) {
     // An answer often comes sooner than this thread could sleep and be woken. During a cast, the
     // procs need the CPU more.
     const bool busy = combiner_.idle() && os::Clock::now() < last_arrival + lingering;
     if (busy) ::sched_yield();
-    loop_.poll(!busy);
+    loop_.poll(!busy && !more);
     if (!arrivals_.empty()) last_arrival = os::Clock::now();
     handle_arrivals();
     for (const Address& address : std::exchange(unflushed_, {}))
       if (const Proc* proc = procs_.find(address); proc && proc->peer) proc->peer->flush();
   }
+  cluster_.leave(*stopped_);
+  return *stopped_;
 }
 
 void Agent::accept_guest() {
@@ -121,12 +110,7 @@ void Agent::accept_guest() {
   };
 }
 
-void Agent::read_signals() {
-  for (signalfd_siginfo info{}; ::read(signals_.get(), &info, sizeof info) > 0;)
-    if (info.ssi_signo == SIGTERM)
-      loop_.after(last_words, [this] { running_ = false; });
-    else if (info.ssi_signo != SIGCHLD)
-      running_ = false;
+void Agent::reap() {
   // Peeking first leaves alone the stops of a process that a service is tracing.
   siginfo_t child{};
   while (::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WNOTHREAD) == 0 &&
@@ -137,7 +121,7 @@ void Agent::read_signals() {
     if (::wait4(pid, &status, WNOHANG, &usage) <= 0) break;
     if (WIFSTOPPED(status)) continue;
     procs_.reaped(pid, status, usage);
-    cluster_.reaped(pid, describe_status(status));
+    if (recruiter_) recruiter_->reaped(pid, describe_status(status));
   }
 }
 
@@ -149,10 +133,8 @@ void Agent::handle_arrivals() {
 
 void Agent::handle(Message message) {
   const wire::Header& header = message.header;
-  if (header.from.host != host_) {  // Another agent has already chosen this one.
-    cluster_.heard_from(header.from.host);
+  if (header.from.host != host_)  // Another agent has already chosen this one.
     return message.route ? cast(std::move(message)) : deliver(std::move(message));
-  }
   if (header.kind == Kind::reply) return combiner_.add(std::move(message));
   if (header.kind == Kind::down) return announce(std::move(message));
   if (header.kind == Kind::spawn || header.kind == Kind::control)
@@ -167,19 +149,15 @@ void Agent::send(Message message) {
     for (const auto& span : message.route->spans()) hosts.push_back(span.host);
   else if (message.header.to.host != host_)
     hosts.push_back(message.header.to.host);
-  for (const wire::HostId host : hosts) {
-    if (host == host_) continue;
-    const std::string* fate = cluster_.fate(host);
-    if (fate == nullptr) {
-      cluster_.send(host, message);
-    } else if (message.header.reply_port != 0) {
+  const bool for_here = hosts.empty() || std::erase(hosts, host_) > 0;
+  for (const wire::HostId host : hosts)
+    if (const std::string* fate = cluster_.fate(host); fate && message.header.reply_port != 0) {
       Message notice = down({.host = host}, Outcome::dead, *fate);
       notice.header.to = message.header.reply_to;
       send(std::move(notice));
     }
-  }
-  if (!hosts.empty() && std::ranges::count(hosts, host_) == 0) return;
-  message.route ? cast(std::move(message)) : deliver(std::move(message));
+  cluster_.send(std::move(hosts), message);
+  if (for_here) message.route ? cast(std::move(message)) : deliver(std::move(message));
 }
 
 /// Gives a message with a route to its procs on this host.
@@ -267,10 +245,7 @@ void Agent::announce(Message notice) {
 }
 
 void Agent::host_lost(wire::HostId host, const std::string& why) {
-  for (const wire::HostId other : cluster_.live_hosts())
-    cluster_.send(other, {.header = {.kind = Kind::control, .to = {.host = other}, .target = host},
-                          .name = "host_lost",
-                          .body = wire::Body(why)});
+  if (recruiter_) recruiter_->lost(host);
   Message notice = down({.host = host}, Outcome::dead, why);
   procs_.for_each([&](const Proc& proc) {
     notice.header.to = proc.address;

@@ -3,7 +3,6 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
@@ -11,6 +10,9 @@
 #include "host/cluster.hpp"
 #include "host/combiner.hpp"
 #include "host/procs.hpp"
+#include "host/recruiter.hpp"
+#include "os/errands.hpp"
+#include "os/signals.hpp"
 
 namespace viceroy::host {
 /// Serves one host: routes every message of its procs, and tells of their ends.
@@ -23,22 +25,28 @@ namespace viceroy::host {
 /// All of it runs on one thread, but for services.
 class Agent {
  public:
-  /// `directory` is the controller's. Host 0 gets the socket of the controller, its parent.
-  Agent(std::filesystem::path directory, wire::HostId host, os::Fd controller);
-
-  /// Serves until the controller hangs up or a signal says to stop.
-  void run();
-
- private:
-  /// Replies from the threads of services, which may outlive the agent.
-  struct Finished {
-    std::mutex mutex;
-    std::vector<wire::Message> replies;
-    os::Bell bell;
+  struct Settings {
+    std::filesystem::path directory;  // It makes a folder of its own in there.
+    std::string python;               // Runs the procs that other hosts spawn here.
+    std::string name;
+    Terms terms;
   };
 
+  explicit Agent(Settings settings);
+  /// Makes this host 0, of the controller that is its parent. It stops when that hangs up.
+  void serve_controller(os::Fd socket);
+
+  os::EventLoop& loop() { return loop_; }
+  Cluster& cluster() { return cluster_; }
+  bool has_procs();
+
+  /// Serves until `stop`, and returns the reason given.
+  std::string run();
+  void stop(const std::string& why);
+
+ private:
   void accept_guest();
-  void read_signals();
+  void reap();
   void handle_arrivals();
   void handle(wire::Message message);
   void send(wire::Message message);
@@ -53,6 +61,7 @@ class Agent {
 
   // In control.cpp.
   void control(const wire::Message& message);
+  bool control_hosts(const wire::Message& message);
   void start_procs(const wire::Message& message);
   void stop_procs(const wire::Message& message);
   void serve(const wire::Message& message);
@@ -61,11 +70,13 @@ class Agent {
 
   const wire::HostId host_;
   const std::filesystem::path directory_;
+  const std::string python_;
   const std::string name_;
   os::EventLoop loop_;
   std::vector<wire::Message> arrivals_;
   Procs procs_;
   Cluster cluster_;
+  std::optional<Recruiter> recruiter_;  // On host 0.
   Combiner combiner_;
   std::map<wire::Id, std::set<wire::Address>> watchers_;   // By the mesh that they sent to.
   std::map<wire::Id, std::vector<wire::Message>> parked_;  // For meshes that are not here yet.
@@ -73,14 +84,10 @@ class Agent {
   std::map<wire::Id, std::set<wire::Id>> actors_on_;       // The actor meshes of each proc mesh.
   std::vector<wire::Address> unflushed_;
   std::list<std::unique_ptr<Peer>> strangers_;  // Guests that have sent nothing yet.
-  std::shared_ptr<Finished> finished_ = std::make_shared<Finished>();
+  os::Errands services_{loop_};
   os::Fd listener_;
-  os::Fd signals_;
+  os::Signals exits_;
   std::list<os::EventLoop::Watch> watches_;
-  bool running_ = true;
+  std::optional<std::string> stopped_;
 };
-
-/// The agent program: `viceroy-agent DIRECTORY HOST`. Host 0 has the controller's socket as its
-/// standard input. It leaves no process and no file behind.
-int run_agent(const std::vector<std::string>& arguments);
 }  // namespace viceroy::host

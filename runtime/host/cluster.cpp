@@ -1,105 +1,168 @@
 #include "host/cluster.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include "os/process.hpp"
-#include "os/socket.hpp"
+#include <algorithm>
+#include <nlohmann/json.hpp>
 
 namespace viceroy::host {
-using namespace std::chrono_literals;
+using nlohmann::json;
 using wire::HostId;
 
-Cluster::Cluster(os::EventLoop& loop, std::vector<wire::Message>& arrivals,
-                 std::filesystem::path directory, HostId self, Lost lost)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Member, parent, address, name, endpoint, nearby)
+
+namespace {
+constexpr int idle_connection = std::chrono::seconds(10) / tick;
+
+wire::Message instruction(const char* name, const std::string& text, wire::Id target = 0) {
+  return {.header = {.kind = wire::Kind::control, .target = target},
+          .name = name,
+          .body = wire::Body(text)};
+}
+}  // namespace
+
+Cluster::Cluster(os::EventLoop& loop, std::vector<wire::Message>& arrivals, Terms terms,
+                 Hooks hooks)
     : loop_(loop),
-      arrivals_(arrivals),
-      directory_(std::move(directory)),
-      folder_(os::Fd::open(directory_, O_PATH | O_DIRECTORY)),
-      self_(self),
-      lost_(std::move(lost)) {
-  if (self_ != 0) listen();
-}
+      terms_(terms),
+      hooks_(std::move(hooks)),
+      fabric_(
+          terms.host, arrivals,
+          {.dial =
+               [this](HostId host, std::string_view packets) {
+                 const Member& other = members_.at(host);
+                 const auto& endpoint = terms_.host == 0 ? other.endpoint : other.nearby;
+                 if (!endpoint.empty()) board_->dial(endpoint, frame_for(host, packets));
+               },
+           .answer =
+               [this](const std::string& caller, std::string_view packets) {
+                 board_->answer(caller, frame_for(0, packets));
+               },
+           .farewell =
+               [this](HostId host, const std::string& why) {
+                 if (host == 0) return hooks_.dismissed(why);
+                 mark_lost(host, "its host " + member(host).label() + " has left: " + why);
+               },
+           .misdirected = [this](HostId origin, HostId host) { tell_of_loss({origin}, host); }}) {}
 
-void Cluster::listen() {
-  fabric_.emplace(endpoint(self_));
-  watch_.emplace(loop_, fabric_->fd(), [this] { fabric_->receive(arrivals_); });
-  loop_.after(0s, [this] { fabric_->receive(arrivals_); });
-}
-
-std::string Cluster::endpoint(HostId host) const {
-  return "ipc://" + os::short_path(folder_, "fabric-" + std::to_string(host));
-}
-
-const std::string* Cluster::fate(HostId host) const {
-  static const std::string unknown = "its host belongs to another controller";
-  if (self_ == 0 && host >= next_) return &unknown;
-  const auto found = fates_.find(host);
-  return found == fates_.end() ? nullptr : &found->second;
-}
-
-void Cluster::send(HostId host, const wire::Message& message) {
-  fabric_->send(endpoint(host), message);
-}
-
-void Cluster::mark_lost(HostId host, const std::string& why) {
-  if (!fates_.emplace(host, why).second) return;
-  members_.erase(host);
-  if (fabric_) fabric_->forget(endpoint(host));
-  lost_(host, why);
-}
-
-HostId Cluster::add_local_hosts(int count, std::chrono::seconds timeout) {
-  if (!fabric_) {
-    listen();
-    check_pulses();
-  }
-  const HostId first = next_;
-  const os::Fd null = os::Fd::open("/dev/null", O_RDWR);
-  for (int i = 0; i < count; ++i, ++next_) {
-    os::Command command{std::filesystem::read_symlink("/proc/self/exe"),
-                        {"viceroy-agent", directory_, std::to_string(next_)}};
-    for (char** entry = environ; *entry != nullptr; ++entry)
-      command.environment.emplace_back(*entry);
-    members_[next_] = {os::spawn(command, {null.get(), null.get(), STDERR_FILENO}), timeout};
-  }
-  return first;
+void Cluster::connect(transport::Switchboard& board) {
+  board_ = &board;
+  beat(os::Clock::now());
 }
 
 std::vector<HostId> Cluster::live_hosts() const {
   std::vector<HostId> hosts;
-  hosts.reserve(members_.size());
-  for (const auto& [host, member] : members_) hosts.push_back(host);
+  for (const auto& [host, member] : members_)
+    if (host != terms_.host && !fates_.contains(host)) hosts.push_back(host);
   return hosts;
 }
 
-void Cluster::heard_from(HostId host) {
-  if (const auto found = members_.find(host); found != members_.end()) found->second.silent = 0s;
+const std::string* Cluster::fate(HostId host) const {
+  static const std::string unknown = "its host belongs to another controller";
+  if (terms_.host == 0 && host > members_.size()) return &unknown;
+  const auto found = fates_.find(host);
+  return found == fates_.end() ? nullptr : &found->second;
 }
 
-/// Silence is counted in this agent's own ticks, so that suspending the machine loses no host.
-void Cluster::check_pulses() {
-  for (const HostId host : live_hosts()) {
-    Member& member = members_.at(host);
-    if (++member.silent > member.timeout)
-      remove(host, "its host " + std::to_string(host) + " did not answer for " +
-                       std::to_string(member.timeout.count()) + " s");
-    else
-      send(host, {.header = {.kind = wire::Kind::control, .to = {.host = host}}, .name = "ping"});
+void Cluster::send(std::vector<HostId> hosts, const wire::Message& message) {
+  std::vector<HostId> later;
+  std::erase_if(hosts, [&](HostId host) {
+    if (fate(host) == nullptr && joining(host)) later.push_back(host);
+    return fate(host) != nullptr || joining(host);
+  });
+  if (!later.empty()) held_.emplace_back(std::move(later), message);
+  fabric_.send(hosts, message);
+}
+
+/// A frame begins with whom it is for, since an address may come to lead to another agent, and an
+/// agent to serve another controller. Frames on their way up are all for host 0.
+std::string Cluster::frame_for(HostId host, std::string_view packets) const {
+  std::string frame = "F";
+  frame.append(reinterpret_cast<const char*>(&terms_.session), sizeof terms_.session);
+  frame.append(reinterpret_cast<const char*>(&host), sizeof host);
+  return frame.append(packets);
+}
+
+void Cluster::receive(std::string_view frame, const std::string& caller) {
+  const std::string start = frame_for(caller.empty() ? 0 : terms_.host, {});
+  if (!frame.starts_with(start)) return;
+  fabric_.receive(frame.substr(start.size()), caller);
+}
+
+bool Cluster::flush() {
+  if (board_ == nullptr) return false;
+  fabric_.flush();
+  return board_->settle();
+}
+
+void Cluster::leave(const std::string& why) {
+  if (board_ == nullptr) return;
+  std::vector<HostId> hosts = terms_.host == 0 ? live_hosts() : std::vector<HostId>{0};
+  std::erase_if(hosts, [this](HostId host) { return joining(host); });
+  fabric_.flush();
+  fabric_.bid_farewell(hosts, why);
+  fabric_.flush();
+}
+
+std::string Cluster::roster() const {
+  json all = json::array();
+  for (const auto& [host, member] : members_) {
+    if (joining(host)) continue;
+    json& entry = all.emplace_back(member);
+    entry["host"] = host;
+    if (const std::string* why = fate(host)) entry["fate"] = *why;
   }
-  loop_.after(1s, [this] { check_pulses(); });
+  return all.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
-void Cluster::remove(HostId host, const std::string& why) {
-  if (const auto found = members_.find(host); found != members_.end()) {
-    os::kill_group(found->second.pid);
-    mark_lost(host, why);
+void Cluster::take_roster(const std::string& text) {
+  terms_.patience = 0;
+  for (const json& entry : json::parse(text)) {
+    const HostId host = entry.at("host");
+    members_[host] = entry;
+    fabric_.place(host, members_[host].parent);
+    if (entry.contains("fate")) mark_lost(host, entry["fate"]);
   }
 }
 
-void Cluster::reaped(pid_t pid, const std::string& how) {
-  for (const HostId host : live_hosts())
-    if (members_.at(host).pid == pid)
-      mark_lost(host, "the agent of its host " + std::to_string(host) + " " + how);
+void Cluster::mark_lost(HostId host, const std::string& why) {
+  if (!fates_.emplace(host, why).second) return;
+  fabric_.remove(host);
+  if (terms_.host == 0) tell_of_loss(live_hosts(), host);
+  hooks_.lost(host, why);
+}
+
+void Cluster::tell_of_loss(std::vector<HostId> hosts, HostId lost) {
+  if (const std::string* why = fate(lost))
+    send(std::move(hosts), instruction("host_lost", *why, lost));
+}
+
+HostId Cluster::reserve(const std::vector<std::string>& addresses) {
+  const auto first = static_cast<HostId>(members_.size() + 1);
+  for (HostId index = 0; index < addresses.size(); ++index) {
+    members_[first + index] = {transport::Fabric::parent_of(first, index), addresses[index]};
+    joining_.insert(first + index);
+  }
+  return first;
+}
+
+void Cluster::admit(HostId first, const std::vector<Member>& members) {
+  for (HostId host = first; const Member& member : members) {
+    members_[host] = member;
+    fabric_.place(host, member.parent);
+    joining_.erase(host++);
+  }
+  send(live_hosts(), instruction("roster", roster()));
+  for (auto& [hosts, message] : std::exchange(held_, {})) send(std::move(hosts), message);
+}
+
+void Cluster::beat(os::Clock::time_point due) {
+  fabric_.tick();
+  on_tick();
+  if (++ticks_ % idle_connection == 0) board_->hang_up_idle();
+  if (terms_.host != 0 && controller_silence() > terms_.timeout + terms_.patience)
+    hooks_.dismissed("its controller fell silent");
+  // Lateness is not made up for: the others may have had no chance to speak either.
+  const auto now = os::Clock::now();
+  due = due + tick > now + tick / 2 ? due + tick : now + tick;
+  loop_.after(due - now, [this, due] { beat(due); });
 }
 }  // namespace viceroy::host

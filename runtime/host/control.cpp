@@ -1,6 +1,5 @@
 // What an agent does for `control` messages.
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "actor/status.hpp"
 #include "host/agent.hpp"
@@ -55,15 +54,6 @@ json describe_procs(const json& /*request*/, const std::vector<ProcView>& procs)
 
 const bool offered = offer("procs", describe_procs);
 
-/// Python's bytes that are not UTF-8 would not survive JSON, so a command comes as the body's
-/// further parts: the program, then the arguments and the environment, each ended by a NUL.
-std::vector<std::string> split_strings(std::span<const char> part) {
-  std::vector<std::string> strings;
-  for (std::string_view rest(part.data(), part.size()); rest.find('\0') != std::string_view::npos;
-       rest.remove_prefix(strings.back().size() + 1))
-    strings.emplace_back(rest.substr(0, rest.find('\0')));
-  return strings;
-}
 }  // namespace
 
 void Agent::answer(const wire::Header& request, std::string_view text) {
@@ -98,24 +88,38 @@ void Agent::control(const Message& message) try {
     json all = json::array();
     for (const auto& [id, description] : meshes_) all.push_back(description);
     answer(header, to_text(all));
-  } else if (operation == "add_hosts") {
-    const json request = json::parse(text);
-    const std::chrono::seconds timeout(request.at("timeout").get<int>());
-    answer(header, std::to_string(cluster_.add_local_hosts(request.at("count"), timeout)));
-  } else if (operation == "remove_host") {
-    cluster_.remove(static_cast<wire::HostId>(header.target), text);
-    answer(header, "null");
-  } else if (operation == "host_lost") {
-    cluster_.mark_lost(static_cast<wire::HostId>(header.target), text);
-  } else if (operation == "ping") {
-    send({.header = {.kind = wire::Kind::control, .from = {.host = host_}}, .name = "pong"});
-  } else if (operation != "pong") {
+  } else if (!control_hosts(message)) {
     throw std::invalid_argument("the agent does not know the request '" + operation + "'");
   }
 } catch (const std::exception& error) {
   Message request{.header = message.header};
   request.header.to = {.host = host_};
   refuse(request, Outcome::error, error.what());
+}
+
+/// Returns whether the request was one about hosts.
+bool Agent::control_hosts(const Message& message) {
+  const std::string& operation = message.name;
+  const std::string text(message.body.text());
+  const auto hosts = [&] { return json::parse(text).get<std::vector<wire::HostId>>(); };
+  const auto done = [this, header = message.header](const std::string& result) {
+    answer(header, result);
+  };
+  if (operation == "attach_hosts")
+    done(std::to_string(recruiter_.value().attach(json::parse(text))));
+  else if (operation == "await_hosts")
+    recruiter_.value().await(hosts(), done);
+  else if (operation == "dismiss_hosts")
+    recruiter_.value().dismiss(hosts(), done);
+  else if (operation == "hosts")
+    done(cluster_.roster());
+  else if (operation == "roster")
+    cluster_.take_roster(text);
+  else if (operation == "host_lost")
+    cluster_.mark_lost(static_cast<wire::HostId>(message.header.target), text);
+  else
+    return false;
+  return true;
 }
 
 std::vector<wire::Address> Agent::addresses_here(const Message& message) const {
@@ -127,13 +131,11 @@ std::vector<wire::Address> Agent::addresses_here(const Message& message) const {
 }
 
 void Agent::start_procs(const Message& message) {
-  const auto parts = message.body.parts();
   const wire::Id mesh = message.route.value().mesh();
   watchers_[mesh].insert(message.header.from);
-  procs_.start(addresses_here(message), {message.extent,
-                                         {split_strings(parts.at(1)).at(0),
-                                          split_strings(parts.at(2)), split_strings(parts.at(3))},
-                                         std::string(message.body.text())});
+  Launch launch = read_launch(message);
+  if (message.header.from.host != host_) move_launch(launch, message, python_);
+  procs_.start(addresses_here(message), launch);
   if (const auto waiting = parked_.extract(mesh))
     for (Message& each : waiting.mapped()) deliver(std::move(each));
   answer(message.header, "null");
@@ -167,20 +169,16 @@ void Agent::serve(const Message& message) {
         proc != nullptr && (only.empty() || only.contains(rank)))
       views.push_back({rank, proc->pid, proc->directory, proc->exit});
 
-  Message reply = wire::reply_to(message.header, Outcome::value, {});
-  reply.header.from = {.host = host_};
-  std::thread([service, views, reply, finished = finished_, name = name_,
-               request = std::move(body.at("request"))]() mutable {
-    json result = {{"host", name}};
-    try {
-      result["value"] = (*service)(request, views);
-    } catch (const std::exception& error) {
-      result["error"] = error.what();
-    }
-    reply.body = wire::Body(to_text(result));
-    const std::lock_guard lock(finished->mutex);
-    finished->replies.push_back(std::move(reply));
-    finished->bell.ring();
-  }).detach();
+  services_.run(
+      [service, views, name = name_, request = std::move(body.at("request"))] {
+        json result = {{"host", name}};
+        try {
+          result["value"] = (*service)(request, views);
+        } catch (const std::exception& error) {
+          result["error"] = error.what();
+        }
+        return to_text(result);
+      },
+      [this, header = message.header](const std::string& result) { answer(header, result); });
 }
 }  // namespace viceroy::host

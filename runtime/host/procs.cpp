@@ -81,6 +81,7 @@ void Procs::start_batch(const std::vector<Address>& addresses, const Launch& lau
   try {
     Zygote::Batch batch;
     nlohmann::json spec = {{"spec", nlohmann::json::parse(launch.spec)},
+                           {"moved", launch.moved},
                            {"agent", ::getpid()},
                            {"mesh", addresses[0].mesh},
                            {"host", addresses[0].host},

@@ -9,6 +9,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "host/launch.hpp"
 #include "host/peer.hpp"
 #include "host/proc_output.hpp"
 #include "host/service.hpp"
@@ -27,13 +28,6 @@ struct Proc {
   std::string fate;  // What became of it, for those who call it afterwards.
   /// What stops the meshes that it spawned. Sent when it ends.
   std::vector<wire::Message> wills;
-};
-
-/// How to start the procs of a mesh.
-struct Launch {
-  std::string zygote_key;  // Launches with equal keys may share a zygote.
-  os::Command command;
-  std::string spec;  // JSON that only the zygote reads.
 };
 
 /// Starts, stops and reaps the procs of one host.

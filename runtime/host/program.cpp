@@ -1,3 +1,5 @@
+#include "host/program.hpp"
+
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -5,11 +7,16 @@
 
 #include <csignal>
 #include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
 
-#include "host/agent.hpp"
+#include "host/station.hpp"
 
 namespace viceroy::host {
 namespace {
+// A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
+constexpr std::chrono::seconds last_words{25};
+
 /// Each proc takes three descriptors, and the usual soft limit is 1,024.
 void allow_many_files() {
   rlimit limit{};
@@ -17,31 +24,51 @@ void allow_many_files() {
   limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, 1 << 20);
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
+
+void serve_controller(const std::filesystem::path& directory, const std::string& python) {
+  std::random_device random;
+  const Terms terms{.session = std::uniform_int_distribution<wire::Id>(1)(random)};
+  Agent agent({directory, python, os::host_name(), terms});
+  const os::Signals signals(agent.loop(), {SIGTERM, SIGINT, SIGHUP}, [&](int signal) {
+    agent.loop().after(signal == SIGTERM ? last_words : std::chrono::seconds(0),
+                       [&] { agent.stop("its controller's agent was told to end"); });
+  });
+  agent.serve_controller(os::Fd(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)));
+  agent.run();
+}
+
+void serve_controllers(const std::filesystem::path& base, const std::string& python, os::Fd file) {
+  ::lseek(file.get(), 0, SEEK_SET);
+  const auto settings = nlohmann::json::parse(file.read_all());
+  file.reset();
+  if (settings.contains("parent")) os::die_with(settings["parent"], SIGINT);
+  Station(base, python, settings).run();
+}
 }  // namespace
 
 int run_agent(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 2) {
-    std::cerr << "viceroy-agent is started by Viceroy, not by hand\n";
+  if (arguments.size() != 2 && arguments.size() != 3) {
+    std::cerr << "viceroy-agent is started by Viceroy. To serve this host, run `viceroy agent`\n";
     return 2;
   }
-  const std::filesystem::path directory = arguments[0];
-  const auto host = static_cast<wire::HostId>(std::stoul(arguments[1]));
+  const bool is_host_0 = arguments.size() == 2;
   ::signal(SIGPIPE, SIG_IGN);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  if (host != 0) os::die_with(::getppid(), SIGHUP);
   allow_many_files();
 
   int status = 0;
   try {
-    Agent(directory, host, os::Fd(host == 0 ? ::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3) : -1))
-        .run();
+    if (is_host_0)
+      serve_controller(arguments[0], arguments[1]);
+    else
+      serve_controllers(arguments[0], arguments[1], os::Fd(std::stoi(arguments[2])));
   } catch (const std::exception& error) {
-    std::cerr << "viceroy-agent: " << error.what() << '\n';
+    std::cerr << "viceroy agent: " << error.what() << '\n';
     status = 1;
   }
   os::kill_descendants();
   std::error_code ignored;
-  if (host == 0) std::filesystem::remove_all(directory, ignored);
+  if (is_host_0) std::filesystem::remove_all(arguments[0], ignored);
   return status;
 }
 }  // namespace viceroy::host

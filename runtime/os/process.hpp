@@ -24,6 +24,11 @@ void kill_descendants();
 /// Has this process get `signal` when `parent` exits, or now if it already has.
 void die_with(pid_t parent, int signal);
 
+/// This process's, as NAME=value.
+std::vector<std::string> environment();
+
+std::string host_name();
+
 /// "SIGSEGV (Segmentation fault)"
 std::string describe_signal(int signal);
 }  // namespace viceroy::os

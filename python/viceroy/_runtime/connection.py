@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,12 @@ class Connection:
     def tell_agent(self, operation: str, target: int, text: str = "") -> None:
         """Posts to the controller's agent."""
         self.node.post(wire.CONTROL, None, target, operation, "", wire.from_text(text), 0, None)
+
+    def host_address(self) -> str:
+        """Where the other hosts reach this one. Loopback if they are all on this machine."""
+        from viceroy._runtime import hosts
+
+        return hosts.own_address()
 
     def ask_agent(self, operation: str, target: int = 0, text: str = "") -> str:
         inbox = self.node.request(
@@ -116,7 +123,8 @@ def _start_controller() -> Connection:
         # In a session of its own: Ctrl-C and a kernel's restart must not reach it, so that it can
         # clear up when this socket closes.
         agent = subprocess.Popen(
-            [f"{PACKAGE}/viceroy-agent", str(directory), "0"],
+            [f"{PACKAGE}/viceroy-agent", str(directory), sys.executable],
+            env=places.with_package_path(places.initial_environment()),
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,

@@ -22,7 +22,6 @@ DEFAULTS: dict[str, Any] = {
     "forwarder_flush_timeout": "5s",
     "get_actor_state_max_idle": "30s",
     "get_proc_state_max_idle": "1m",
-    "host_spawn_ready_timeout": "30s",
     "max_cast_dimension_size": 16,
     "max_cast_fanout": 16,
     "mesh_admin_addr": "[::]:1729",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import config
-from viceroy._runtime import modules, pickling, sources, wire
+from viceroy._runtime import modules, pickling, places, sources, wire
 from viceroy._runtime.targets import Target
 
 # Read when the interpreter starts or a preloaded library is imported, and not again.
@@ -26,6 +26,9 @@ _SAFE_TO_PRELOAD = {
     "torch": r"\b(?:from +|import [\w., ]*\b)torch\b",
     "torch._dynamo": r"\btorch\.(?:optim|compile)\b|\bfrom\s+torch\s+import\b.*\boptim\b",
 }
+# Settings of the job rather than of a machine, which reach other hosts however they were set.
+_TRAVELS = re.compile(r"(?:VICEROY|NCCL|TORCH|PYTORCH)_\w+|PYTHONHASHSEED")
+_STAYS = re.compile(r"VICEROY_(?:KEY|KEY_FILE|RUNTIME_DIR)|PYTHONPATH")
 _HASH_SEED = str(int.from_bytes(os.urandom(4)))
 
 
@@ -68,12 +71,21 @@ def _environment(command: BootstrapCommand) -> dict[str, str]:
     # Replay needs to know the seed that orders sets.
     if environment.get("PYTHONHASHSEED", "random") in ("", "random"):
         environment["PYTHONHASHSEED"] = _HASH_SEED
-    package = Path(sources.PACKAGE)
-    path = [str(package / "_runtime" / "site"), *environment.get("PYTHONPATH", "").split(":")]
-    if package.parent.name != "site-packages":
-        path.append(str(package.parent))
-    environment["PYTHONPATH"] = ":".join(dict.fromkeys(map(os.path.abspath, filter(None, path))))
-    return environment
+    return places.with_package_path(environment)
+
+
+def _changes(command: BootstrapCommand, environment: dict[str, str]) -> dict[str, str | None]:
+    """What procs on other hosts get on top of their agent's environment."""
+    if not command.inherit_env:
+        return dict(environment)
+    initial = places.initial_environment()
+    changes = {
+        name: environment.get(name)
+        for name in initial.keys() | environment.keys()
+        if initial.get(name) != environment.get(name) or _TRAVELS.fullmatch(name)
+        if not _STAYS.fullmatch(name)
+    }
+    return changes | command.env
 
 
 def cpus_of(binding: Mapping[str, str]) -> list[int]:
@@ -124,13 +136,21 @@ def describe(
     setup = {
         "procs": procs,
         "environment": environment,
+        "changes": (changes := _changes(command, environment)),
         "directory": os.getcwd(),
-        "import_path": modules.import_path(),
+        "import_path": [os.path.abspath(entry) for entry in sys.path],
+        "users_path": modules.import_path(),
         "config": config.get_runtime_config(),
         "cpus": [cpus_of(binding) for binding in bindings],
         "bootstrap": pickled,
     }
     spec = {"preload": preload, "setup": base64.b64encode(pickling.dumps_whole(setup)).decode()}
     strings = [[program], arguments, [f"{k}={v}" for k, v in environment.items()]]
+    for_zygote = [
+        name if value is None else f"{name}={value}"
+        for name, value in changes.items()
+        if _EARLY_NAME.fullmatch(name) or name in command.env
+    ]
+    strings += [[sys.executable], for_zygote if command.inherit_env else ["-i", *for_zygote]]
     parts = [os.fsencode("".join(f"{each}\0" for each in part)) for part in strings]
     return hashlib.sha256(ascii(identity).encode()).hexdigest(), (json.dumps(spec).encode(), parts)

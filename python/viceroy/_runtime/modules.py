@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import itertools
 import os
+import site
 import sys
 import time
+from pathlib import Path
 from types import ModuleType
 
 from viceroy._runtime import sources
@@ -70,4 +72,8 @@ def refresh(import_path: list[str]) -> None:
 
 
 def import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
+    """Without this interpreter's own folders: another host has its own."""
+    own = [Path(sys.prefix, sys.platlibdir), Path(sys.base_prefix, sys.platlibdir)]
+    own += [Path(site.getusersitepackages()), Path(sources.PACKAGE)]
+    entries = [Path(os.path.abspath(entry)) for entry in sys.path]
+    return [str(entry) for entry in entries if not any(map(entry.is_relative_to, own))]

@@ -6,10 +6,12 @@ import shutil
 import stat
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from viceroy._native import node
+from viceroy._runtime.sources import PACKAGE
 
 
 class NoController(LookupError):
@@ -41,6 +43,22 @@ def make_directory() -> Path:
     directory = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=base()))
     (directory / "command").write_bytes(os.fsencode(shlex.join(sys.argv)))
     return directory
+
+
+def with_package_path(environment: Mapping[str, str]) -> dict[str, str]:
+    """For an interpreter that must find this Viceroy, and have `import monarch` give it."""
+    package = Path(PACKAGE)
+    path = [str(package / "_runtime" / "site"), *environment.get("PYTHONPATH", "").split(":")]
+    if package.parent.name != "site-packages":
+        path.append(str(package.parent))
+    entries = dict.fromkeys(map(os.path.abspath, filter(None, path)))
+    return {**environment, "PYTHONPATH": ":".join(entries)}
+
+
+def initial_environment() -> dict[str, str]:
+    """This process's, as it was started."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (each.partition("=") for each in entries) if name}
 
 
 def connect(directory: Path, host: int = 0) -> int:

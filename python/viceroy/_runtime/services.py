@@ -3,6 +3,7 @@
 A lane is a thread in each proc that runs what it is sent, in order. It starts at its first message.
 Nothing here is seen by an actor's observers."""
 
+import functools
 import json
 import time
 import zlib
@@ -156,6 +157,15 @@ def _serve(node: Node, message: wire.Message) -> None:
             node.reply(message.port, wire.ERROR, message.index, payload, False)
 
 
+def _host_names() -> dict[int, str]:
+    from viceroy._runtime import hosts
+
+    try:
+        return hosts.names()
+    except (ConnectionError, TimeoutError):
+        return {}
+
+
 def ask_agents(
     target: Target, service: str, request: dict[str, Any], timeout: float = 10
 ) -> list[HostAnswer]:
@@ -177,10 +187,11 @@ def ask_agents(
 
     replies = {slot: (outcome, payload) for slot, outcome, payload in source.replies}
     answers = []
+    names = functools.cache(_host_names)
     for slot, (host, ranks) in hosts.items():
         outcome, payload = replies.get(slot, (wire.DEAD, wire.from_text("no answer")))
         text = wire.to_text(payload)
         answer = json.loads(text) if outcome == wire.VALUE else {"error": text}
-        name = answer.get("host", f"host {host}")
+        name = answer.get("host") or names().get(host, f"host {host}")
         answers.append(HostAnswer(name, ranks, answer.get("value"), answer.get("error")))
     return answers

@@ -18,6 +18,8 @@ from typing import Any, NoReturn
 
 from viceroy._native import node
 
+_STARTED_WITH = dict(os.environ)
+
 
 def main() -> None:
     node.die_with(os.getppid())
@@ -35,11 +37,20 @@ def main() -> None:
             hooks.run("before_fork")
             sources.is_users("")  # Fills its cache.
             setup = pickle.loads(base64.b64decode(request["spec"]["setup"]))
+            if request["moved"]:
+                _move(setup)
             modules.mark_preloaded()
             gc.freeze()  # The collector would otherwise write to every shared page.
             _fork_batch(agent, request, setup, fds[1:], proc.main)
             for fd in fds[1:]:
                 os.close(fd)
+
+
+def _move(setup: dict[str, Any]) -> None:
+    """The spawner is on another host, whose environment and installation are not this one's."""
+    merged = _STARTED_WITH | setup["changes"] | {"PYTHONPATH": _STARTED_WITH.get("PYTHONPATH")}
+    setup["environment"] = {name: value for name, value in merged.items() if value is not None}
+    setup["import_path"] = setup["users_path"]
 
 
 def _preload(names: list[str]) -> None:

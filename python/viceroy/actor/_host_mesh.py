@@ -1,17 +1,15 @@
 """A mesh of hosts."""
 
 import dataclasses
-import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from viceroy import config
 from viceroy._native.node import Route
 from viceroy._native.shape import Slice
-from viceroy._runtime import connection, instance, launch, ownership
-from viceroy._runtime.future import Future, Steps, ready
+from viceroy._runtime import connection, hosts, instance, launch, ownership
+from viceroy._runtime.future import Future, Steps
 from viceroy._runtime.launch import BootstrapCommand
 from viceroy._runtime.points import Extent, Point
 from viceroy._runtime.targets import Target
@@ -80,19 +78,25 @@ class HostMesh(Mesh):
 
     @property
     def initialized(self) -> Future[bool]:
-        return ready(True)
+        """Raises `SupervisionError`, with the cause, if a host could not be attached or is lost."""
+        return Future._of(self._joined())
+
+    def _joined(self) -> Steps[bool]:
+        if remote := [host for host in self._ranks.ranks() if host != 0]:
+            hosts.check((yield from hosts.fates(remote)._as_steps()))
+        return True
 
     def stop(self) -> Future[None]:
         """Once waited for, stops the procs that this process spawned on these hosts."""
         return Future._of(self._stop())
 
     def _stop(self) -> Steps[None]:
-        hosts = set(self._ranks.ranks())
+        mine = set(self._ranks.ranks())
         for entry in ownership.everything():
             if entry.target.kind == "procs" and entry.owner is instance.here():
                 spans = entry.target.route.spans()
                 part = entry.target.select(
-                    rank for host, *span in spans if host in hosts for rank in range(*span)
+                    rank for host, *span in spans if host in mine for rank in range(*span)
                 )
                 for source in ownership.begin_stop(part, "its hosts were stopped"):  # noqa: UP028
                     yield source  # It is sent the replies, which a list's iterator cannot take.
@@ -106,8 +110,8 @@ class HostMesh(Mesh):
         if connection.current().role != "controller":
             raise ValueError("only the controller can shut hosts down")
         yield from self._stop()
-        for host in self._ranks.ranks():
-            connection.current().ask_agent("remove_host", host, "its host was shut down")
+        yield from hosts.fates(self._ranks.ranks())._as_steps()
+        yield from hosts.dismiss(self._ranks.ranks())._as_steps()
 
     async def sync_workspace(
         self, workspace: Any, conda: bool = False, auto_reload: bool = False
@@ -134,6 +138,4 @@ def this_host() -> HostMesh:
 
 def hosts_from_config(name: str) -> HostMesh:
     """Two hosts that are really this machine, each with an agent of its own."""
-    request = {"count": 2, "timeout": math.ceil(config.seconds("host_timeout"))}
-    first = int(connection.current().ask_agent("add_hosts", 0, json.dumps(request)))
-    return HostMesh(("hosts",), Slice(first, [2], [1]))
+    return HostMesh(("hosts",), hosts.start_local(2))

@@ -99,8 +99,6 @@ def test_what_viceroy_lacks_says_so(run_script):
         "monarch.grad_generator",
         "from monarch.actor import something_new",
         "monarch.actor.attach('tcp://localhost:1')",
-        "monarch.actor.attach_to_workers(ca='trust_all_connections', workers=[])",
-        "monarch.actor.run_worker_loop_forever(ca='trust_all_connections', address='ipc://a')",
     ]
     done = run_script(f"""
     import monarch.actor, monarch.spmd

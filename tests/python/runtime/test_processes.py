@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import viceroy
+from processes import wait_until_gone
 from viceroy._runtime import connection, services, targets
 from viceroy.actor import (
     Actor,
@@ -34,19 +35,6 @@ class Runner(Actor):
 
 def on_each(procs, function, *args):
     return list(procs.spawn("runners", Runner).run.call(function, *args).get(120).values())
-
-
-def wait_until_gone(processes):
-    def alive():
-        return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-
-    for _ in range(600):
-        try:
-            if not psutil.wait_procs(alive(), timeout=0.1)[1]:
-                return
-        except psutil.NoSuchProcess:
-            continue
-    pytest.fail(f"left running: {alive()}")
 
 
 @pytest.mark.parametrize(

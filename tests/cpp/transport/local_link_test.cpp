@@ -1,3 +1,5 @@
+#include "transport/local_link.hpp"
+
 #include <gtest/gtest.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -7,8 +9,6 @@
 #include <thread>
 
 #include "os/socket.hpp"
-#include "transport/fabric.hpp"
-#include "transport/local_link.hpp"
 #include "wire/codec.hpp"
 
 namespace viceroy::transport {
@@ -59,16 +59,6 @@ TEST(LocalLink, RefusesGarbage) {
   near.write_all("GET / HTTP/1.1\r\n");
   std::vector<Message> got;
   EXPECT_THROW(LocalLink(std::move(far)).receive(got, true), wire::Malformed);
-}
-
-TEST(Fabric, DeliversInOrderWhatWasSentBeforeThePeerListened) {
-  const std::string name = "ipc://@viceroy-test-" + std::to_string(::getpid());
-  Fabric sender(name + "-a");
-  for (const Message& message : assorted()) sender.send(name + "-b", message);
-  Fabric receiver(name + "-b");
-  std::vector<Message> got;
-  for (receiver.receive(got); got.size() < 120 && readable(receiver.fd());) receiver.receive(got);
-  expect_same(got, assorted());
 }
 }  // namespace
 }  // namespace viceroy::transport

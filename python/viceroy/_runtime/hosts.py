@@ -1,0 +1,96 @@
+"""Attaching other hosts to the controller, and what is known of them."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from viceroy import config
+from viceroy._native.node import Route
+from viceroy._native.shape import Slice
+from viceroy._runtime import addresses, cluster_key, connection, instance, station, wire
+from viceroy._runtime.errors import SupervisionError
+from viceroy._runtime.future import Future
+from viceroy._runtime.waiting import Complete
+
+_SHOWN = 5
+_attached: dict[str, tuple[connection.Connection, int]] = {}
+"""The latest id of each address that this process has attached."""
+
+
+def _ask(operation: str, request: Any) -> Future[Any]:
+    heading = (wire.CONTROL, Route.to(0, 0, 0), 0, operation, "")
+    source = instance.here().link.request(heading, wire.from_text(json.dumps(request)), Complete)
+
+    def answer(replies: list[wire.Reply]) -> Any:
+        ((_, outcome, payload),) = replies
+        if outcome != wire.VALUE:
+            raise ConnectionError(wire.to_text(payload))
+        return json.loads(wire.to_text(payload))
+
+    return Future(source, answer)
+
+
+def _attach(workers: list[str], local: bool) -> Slice:
+    request = station.credentials(cluster_key.read()) | {
+        "addresses": workers,
+        "local": local,
+        "patience": config.seconds("host_spawn_ready_timeout"),
+        "timeout": config.seconds("host_timeout"),
+    }
+    first = int(connection.current().ask_agent("attach_hosts", 0, json.dumps(request)))
+    return Slice(first, [len(workers)], [1])
+
+
+def start_local(count: int) -> Slice:
+    return _attach([f"ipc://@viceroy-{os.urandom(6).hex()}" for _ in range(count)], True)
+
+
+def attach(workers: list[str]) -> Slice:
+    """A cell that is run again gets the hosts that it got before, unless one is lost."""
+    here = connection.current()
+    ids = [known[1] for each in workers if (known := _attached.get(each)) and known[0] is here]
+    if len(ids) == len(workers) and ids == list(range(ids[0], ids[0] + len(ids))):
+        lost = {member["host"] for member in roster() if "fate" in member}
+        if lost.isdisjoint(ids):
+            return Slice(ids[0], [len(ids)], [1])
+    hosts = _attach(workers, False)
+    _attached.update(
+        {each: (here, host) for each, host in zip(workers, hosts.ranks(), strict=True)}
+    )
+    return hosts
+
+
+def fates(hosts: Sequence[int]) -> Future[list[str]]:
+    """Once these hosts have joined or failed to, what became of each that is lost."""
+    return _ask("await_hosts", list(hosts))
+
+
+def check(lost: list[str]) -> None:
+    if lost:
+        told = [fate.replace("its host", "host", 1) for fate in lost[:_SHOWN]]
+        more = [f"and {len(lost) - _SHOWN} more hosts"] if len(lost) > _SHOWN else []
+        raise SupervisionError("\n".join(told + more))
+
+
+def dismiss(hosts: Sequence[int]) -> Future[None]:
+    return _ask("dismiss_hosts", list(hosts))
+
+
+def roster() -> list[dict[str, Any]]:
+    """The hosts that have joined or failed to: runtime/host/cluster.hpp's `Member`s."""
+    return list(json.loads(connection.current().ask_agent("hosts")))
+
+
+def names() -> dict[int, str]:
+    return {member["host"]: member["name"] or member["address"] for member in roster()}
+
+
+def own_address() -> str:
+    members = {each["host"]: each for each in roster() if "fate" not in each}
+    for host in [connection.current().address[1], *members]:
+        nearby = addresses.parse(members[host]["nearby"]) if host in members else ""
+        if isinstance(nearby, addresses.Tcp) and not addresses.is_loopback(nearby.host):
+            mine = host == connection.current().address[1]
+            return nearby.host if mine else addresses.facing(nearby.host)
+    return "127.0.0.1"

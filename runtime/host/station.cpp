@@ -1,0 +1,196 @@
+#include "host/station.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "os/error.hpp"
+
+namespace viceroy::host {
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using nlohmann::json;
+
+namespace {
+/// A controller that has been silent this long loses the host to one that asks for it.
+constexpr int abandoned = 3s / tick;
+// A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
+constexpr auto last_words = 3s;
+
+/// Removes the folders of stations that were killed. One that has not yet locked its own has put
+/// nothing in it.
+void clear_up(const fs::path& base) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(base)) {
+    if (!entry.path().filename().string().starts_with("agent-")) continue;
+    const os::Fd folder(::open(entry.path().c_str(), O_RDONLY | O_CLOEXEC));
+    if (fs::exists(entry.path() / "claimed", ignored) &&
+        ::flock(folder.get(), LOCK_EX | LOCK_NB) == 0)
+      fs::remove_all(entry, ignored);
+  }
+}
+
+std::string port_of(const std::string& endpoint) { return endpoint.substr(endpoint.rfind(':')); }
+}  // namespace
+
+Station::Station(const fs::path& base, std::string python, const json& settings)
+    : python_(std::move(python)),
+      versions_(settings.at("versions")),
+      signals_(loop_, {SIGTERM, SIGINT, SIGHUP},
+               [this](int signal) {
+                 exit("its agent got " + os::describe_signal(signal),
+                      signal == SIGTERM ? last_words : 0s);
+               }),
+      board_(loop_, settings.at("key")) {
+  board_.on_frame = [this](auto frame, const auto& caller) { take_frame(frame, caller); };
+  board_.on_refusal = [this] {
+    if (os::Clock::now() < next_complaint_) return;
+    next_complaint_ = os::Clock::now() + 1min;
+    std::cerr << "viceroy agent: refused a peer that does not have the cluster key\n";
+  };
+  if (settings.value("exit_with_stdin", false)) {
+    struct stat input{};
+    if (::fstat(STDIN_FILENO, &input) != 0 ||
+        !(S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode) || ::isatty(STDIN_FILENO) != 0))
+      throw std::invalid_argument("--exit-with-stdin needs a pipe or a terminal as standard input");
+    input_.emplace(loop_, STDIN_FILENO, [this] {
+      if (char byte = 0; ::read(STDIN_FILENO, &byte, 1) > 0) return;
+      input_.reset();
+      exit("its agent's launcher has ended");
+    });
+  }
+  listen(settings);
+
+  clear_up(base);
+  std::string pattern = base / "agent-XXXXXX";
+  os::check(::mkdtemp(pattern.data()) == nullptr ? -1 : 0, "cannot make " + pattern);
+  directory_ = pattern;
+  claim_ = os::Fd::open(directory_, O_RDONLY);
+  os::check(::flock(claim_.get(), LOCK_EX), "cannot lock " + pattern);
+  os::Fd::open(directory_ / "claimed", O_CREAT | O_WRONLY);
+
+  const std::string name = settings.value("name", "");
+  std::cout << "viceroy agent listening at "
+            << (name.empty() ? endpoint_ : "tcp://" + name + port_of(endpoint_)) << '\n'
+            << std::flush;
+}
+
+Station::~Station() {
+  std::error_code ignored;
+  fs::remove_all(directory_, ignored);
+  if (endpoint_.starts_with("ipc://") && endpoint_[6] != '@')
+    fs::remove(endpoint_.substr(6), ignored);
+}
+
+void Station::listen(const json& settings) {
+  const std::vector<std::string> endpoints = settings.at("endpoints");
+  for (const std::string& endpoint : endpoints) {
+    try {
+      endpoint_ = board_.listen(endpoint);
+      break;
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::address_in_use) throw;
+    }
+  }
+  if (endpoint_.empty())
+    throw std::runtime_error((endpoints.size() == 1
+                                  ? endpoints[0] + " is in use"
+                                  : "every port from " + endpoints[0] + " to " +
+                                        port_of(endpoints.back()).substr(1) + " is in use") +
+                             " on " + os::host_name() +
+                             ". Give another port, a range such as 22222-22299, or 0 for any");
+  if (settings.contains("nearby"))
+    nearby_ = "tcp://" + settings.value("nearby", "") + port_of(endpoint_);
+}
+
+void Station::run() {
+  while (agent_ || !exiting_)
+    if (agent_)
+      serve();
+    else
+      loop_.poll(!board_.settle());
+}
+
+void Station::serve() {
+  try {
+    const os::EventLoop::Watch nested(agent_->loop(), loop_.fd(), [this] { loop_.poll(false); });
+    ending_ = agent_->run();
+  } catch (const std::exception& error) {
+    ending_ = std::string("its agent failed: ") + error.what();
+    std::cerr << "viceroy agent: " << error.what() << '\n';
+    agent_->cluster().leave(ending_);
+  }
+  former_ = agent_->cluster().terms();
+  agent_.reset();
+  os::kill_descendants();
+  std::error_code ignored;
+  fs::remove_all(directory_ / "session", ignored);
+  board_.hang_up();
+}
+
+void Station::exit(const std::string& why, os::Clock::duration grace) {
+  exiting_ = true;
+  if (agent_)
+    agent_->loop().after(agent_->has_procs() ? grace : 0s, [=, this] { agent_->stop(why); });
+}
+
+/// A greeting is JSON in every version, so that agents of any two can tell that they differ.
+void Station::take_frame(std::string_view frame, const std::string& caller) {
+  if (!frame.starts_with('{')) {
+    if (agent_) agent_->cluster().receive(frame, caller);
+    return;
+  }
+  json reply;
+  try {
+    reply = answer(json::parse(frame));
+  } catch (const std::exception& error) {
+    reply = {{"refusal", std::string("its agent failed: ") + error.what()}};
+  }
+  board_.answer(caller, reply.dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+json Station::answer(const json& question) {
+  if (const std::string theirs = question.at("versions"); theirs != versions_)
+    return {{"refusal", "its agent has " + versions_ + ", and the controller " + theirs +
+                            ". Install the same on both"}};
+  const auto asks = [&](const Terms& terms) {
+    return question.at("session") == terms.session && question.at("host") == terms.host;
+  };
+  const bool serving = agent_ && asks(agent_->cluster().terms());
+  json reply = json::object();
+  if (!serving && question.at("ask") != "join")
+    return {{"refusal", asks(former_) ? ending_ : "its agent was restarted"}};
+  if (!serving) reply = join(question);
+  if (question.at("ask") == "exit") exit("it was shut down");
+  reply["name"] = os::host_name();
+  if (!nearby_.empty()) reply["nearby"] = nearby_;
+  return reply;
+}
+
+json Station::join(const json& question) {
+  const Terms terms{question.at("session"), question.at("host"), question.at("timeout"),
+                    question.at("patience")};
+  if (exiting_) return {{"later", "its agent is exiting"}};
+  if (agent_) {
+    const Cluster& cluster = agent_->cluster();
+    const bool same = cluster.terms().session == terms.session;
+    if (same && agent_->has_procs())
+      return {{"refusal", "it is attached already, and has procs; use that mesh, or stop them"}};
+    if (same || cluster.controller_silence() >= abandoned)
+      agent_->stop(same ? "it was attached again" : "another controller has taken it");
+    return {{"later", "its agent is serving another controller, on " + controller_}};
+  }
+  controller_ = question.at("from");
+  fs::create_directory(directory_ / "session");
+  // Agents that share a machine, as stand-ins for hosts, need names of their own.
+  const auto suffix = endpoint_.starts_with("ipc") ? "/" + std::to_string(terms.host) : "";
+  agent_.emplace(Agent::Settings{directory_ / "session", python_, os::host_name() + suffix, terms});
+  agent_->cluster().connect(board_);
+  return {{"was", former_.session == terms.session ? former_.host : 0}};
+}
+}  // namespace viceroy::host

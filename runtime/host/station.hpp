@@ -1,0 +1,48 @@
+#pragma once
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+
+#include "host/agent.hpp"
+
+namespace viceroy::host {
+/// A host that waits for controllers, and is the `Agent` of one at a time. Each leaves no process
+/// and no file. It answers the greetings of `Recruiter`.
+class Station {
+ public:
+  /// Its own folder goes in `base`. Of the settings, it listens at the first free one of
+  /// "endpoints", and admits controllers with the same "key" and "versions". It may be told a
+  /// "name" to announce, a numeric host for "nearby" agents to dial, and to "exit_with_stdin".
+  Station(const std::filesystem::path& base, std::string python, const nlohmann::json& settings);
+  Station(const Station&) = delete;
+  ~Station();
+
+  /// Serves until a signal or a controller says to exit.
+  void run();
+
+ private:
+  void listen(const nlohmann::json& settings);
+  void take_frame(std::string_view frame, const std::string& caller);
+  nlohmann::json answer(const nlohmann::json& question);
+  nlohmann::json join(const nlohmann::json& question);
+  void serve();
+  void exit(const std::string& why, os::Clock::duration grace = {});
+
+  std::string python_;
+  std::string versions_;
+  os::EventLoop loop_;
+  os::Signals signals_;
+  transport::Switchboard board_;
+  std::string endpoint_;
+  std::string nearby_;
+  std::filesystem::path directory_;
+  os::Fd claim_;  // A lock on the folder, which shows that this process lives.
+  std::optional<os::EventLoop::Watch> input_;
+  std::optional<Agent> agent_;
+  std::string controller_;  // The name of its host.
+  Terms former_;
+  std::string ending_;  // Why the former controller is no longer served.
+  os::Clock::time_point next_complaint_;
+  bool exiting_ = false;
+};
+}  // namespace viceroy::host
