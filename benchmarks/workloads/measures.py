@@ -30,7 +30,7 @@ def median_time(action: Callable[[], Any], times: int) -> float:
 
 
 def time_of_copy(action: Callable[[], Any], size: int) -> float:
-    return median_time(action, max(5, min(200, (256 << 20) // size)))
+    return median_time(action, max(5, min(200, (1 << 30) // size)))
 
 
 def small(start: Callable[[int], Workers]) -> dict[str, float]:

@@ -3,7 +3,7 @@
     ./dev run python tests/cluster/soft_roce.py [PYTEST ARGUMENTS]
 
 It needs Debian, the programs below, and no card, KVM or privilege. The guest boots Debian's kernel,
-which is downloaded to build/soft-roce, and sees this machine's files read-only, so it runs this very
+which is downloaded to build/soft-roce, and sees this machine's files read-only, so it runs this
 build. The exit status is pytest's."""
 
 import compileall
@@ -118,8 +118,8 @@ def job(arguments):
     ip link set d0 up
     rdma link add rxe0 type rxe netdev d0
     cd {shlex.quote(str(ROOT))}
-    # Without these capabilities root, too, is held to the limit on locked memory, and by Yama.
-    setpriv --bounding-set -ipc_lock,-sys_ptrace {shlex.join([*pytest, "--color=no", *arguments])}
+    # Without this capability root, too, is held to the limit on locked memory.
+    setpriv --bounding-set -ipc_lock {shlex.join([*pytest, "--color=no", "--tb=short", *arguments])}
     """
 
 

@@ -1,5 +1,6 @@
 """What is particular to verbs, as the kernel's own accounts of a real device show it."""
 
+import ctypes
 import json
 import os
 import re
@@ -137,6 +138,10 @@ def test_a_failed_completion_is_named_and_the_next_transfer_reconnects(remote, h
 @pytest.mark.skipif(not INTERFACE, reason="changes the kernel, so runs only in soft_roce.py")
 def test_yama_lets_procs_of_one_host_copy_and_else_the_card_serves(remote, host_memory):
     def route_to(worker, buffer):
+        header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        ctypes.CDLL(None).capget(header, sets)
+        sets[0] &= ~(1 << 19)  # Root's CAP_SYS_PTRACE would overrule Yama.
+        assert ctypes.CDLL(None).capset(header, sets) == 0
         return buffer.route().get()
 
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
