@@ -133,4 +133,6 @@ def resolve(target: Any) -> list[Target]:
         raise LookupError(f"there is no mesh named {target!r}; {advice}")
     if hasattr(type(target), "_as_target"):
         return [target._as_target()]
+    if hasattr(type(target), "_as_targets"):
+        return list(target._as_targets())
     raise TypeError(f"expected an actor mesh, a proc mesh or a slice, not {type(target).__name__}")

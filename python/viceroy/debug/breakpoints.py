@@ -229,7 +229,11 @@ def scope_of(target: Any) -> Json:
         if name in actors or not procs:
             return {"mesh": name, "ranks": chosen}
         target = ranks.select(procs[-1], chosen)
-    mesh, *_ = targets.resolve(target)
+    mesh, *others = targets.resolve(target)
+    if others:
+        raise ValueError(
+            f"a breakpoint is for one mesh, such as {mesh.name!r}, or with no target for all"
+        )
     is_whole = len(mesh.ranks) == len(native.parse_ranks("", list(mesh.labels), list(mesh.sizes)))
     chosen = "" if is_whole else format_ranks(list(mesh.ranks))
     return {"mesh": mesh.name, "mesh_id": mesh.id, "procs": mesh.kind == "procs", "ranks": chosen}

@@ -21,7 +21,8 @@ def split_target(text: str) -> tuple[str, str]:
 
 
 def is_mesh(value: object) -> bool:
-    return hasattr(type(value), "slice") and hasattr(type(value), "extent")
+    kind = type(value)
+    return hasattr(kind, "_as_targets") or (hasattr(kind, "slice") and hasattr(kind, "extent"))
 
 
 def select(mesh: Target, ranks: str) -> Target:
