@@ -25,6 +25,7 @@ class Owned:
 
 owned: dict[int, Owned] = {}
 stopped_procs: set[int] = set()
+_lost_hosts: set[int] = set()
 _owned_afar: dict[int, tuple[int, Target]] = {}
 """In the controller: the meshes whose owners are on other hosts, each with that host."""
 
@@ -50,8 +51,20 @@ def _note_far_owner(target: Target, host: int | None) -> None:
 
 
 def host_lost(host: int) -> None:
+    _lost_hosts.add(host)
     if (here := connection.active()) and here.role == "controller":
         services.tell_controller(_stop_orphans, host, lane="owners")
+
+
+def is_on_lost_host(target: Target) -> bool:
+    _catch_up()
+    return any(host in _lost_hosts for host, _, _ in target.route.spans())
+
+
+def forget_all() -> None:
+    """The agent has gone. Another would number its hosts afresh."""
+    owned.clear()
+    _lost_hosts.clear()
 
 
 def _stop_orphans(lost: int) -> None:
@@ -96,6 +109,13 @@ def begin_stop(target: Target, reason: str, patience: float | None = None) -> li
         link.request((kind, route, target.id, name, extent), why, Complete)
         for route in target.routes()
     ]
+
+
+def begin_kill(procs: Target) -> list[Source]:
+    """Ends procs without waiting for their actors, and leaves them to be respawned."""
+    sources = begin_stop(procs, "it is to be restarted", patience=0)
+    owned[procs.id].stopping = False
+    return sources
 
 
 def end_stop(target: Target) -> None:

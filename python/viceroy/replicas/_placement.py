@@ -1,0 +1,85 @@
+"""Which hosts each replica runs on, and how it gets others when those are lost."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from viceroy.actor import HostMesh, this_host
+
+
+def share_out(hosts: HostMesh | None, replicas: int) -> list[HostMesh]:
+    """An equal number of hosts for each replica, or of replicas for each host."""
+    if hosts is None:
+        hosts = this_host()
+    if not isinstance(hosts, HostMesh):
+        raise TypeError(f"hosts takes a HostMesh, not {type(hosts).__name__}")
+    count = len(hosts)
+    if count % replicas and replicas % count:
+        raise ValueError(
+            f"{replicas} replicas cannot share {count} hosts evenly; slice the hosts, or change "
+            "the number of replicas"
+        )
+    if count == 1:
+        return [_without_lone_host(hosts)] * replicas
+    hosts = hosts.flatten("hosts")
+    if count <= replicas:
+        return [hosts.slice(hosts=index * count // replicas) for index in range(replicas)]
+    each = count // replicas
+    return [hosts.slice(hosts=slice(first, first + each)) for first in range(0, count, each)]
+
+
+def _without_lone_host(hosts: HostMesh) -> HostMesh:
+    """So that a replica has the same shape whether it came from a slice or from a job."""
+    return hosts.slice(**dict.fromkeys(hosts.sizes, 0)) if len(hosts) == 1 else hosts
+
+
+class Allocation:
+    """The job that one replica has from a scheduler, if any. Schedulers block, for minutes."""
+
+    def __init__(self, make_job: Callable[[int], Any], replica: int) -> None:
+        self._make_job = make_job
+        self._replica = replica
+        self._job: Any = None
+
+    async def renew(self) -> HostMesh:
+        """Gives back the last job, and waits for the hosts of a new one."""
+        hosts: HostMesh = await _on_thread(self._renew)
+        await hosts.initialized
+        return _without_lone_host(hosts)
+
+    def _renew(self) -> Any:
+        self.release()
+        self._job = job = self._make_job(self._replica)
+        if not hasattr(job, "state"):
+            self._job = None
+            raise TypeError(f"job must return a job, such as a SlurmJob, not {job!r}")
+        meshes = _meshes_of(job.state(cached_path=None))
+        if len(meshes) != 1:
+            raise ValueError(f"a replica's job must have one mesh of hosts, not {len(meshes)}")
+        return meshes[0]
+
+    def release(self) -> None:
+        job, self._job = self._job, None
+        if job is not None and job.active:
+            job.kill()
+
+
+def _meshes_of(state: Any) -> list[HostMesh]:
+    return list(state._hosts.values())
+
+
+async def _on_thread[T](function: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, it does not hold up the program's exit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="viceroy-scheduler", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
