@@ -25,6 +25,7 @@ _SAFE_TO_PRELOAD = {
     "numpy": r"\b(?:from +|import [\w., ]*\b)numpy\b",
     "torch": r"\b(?:from +|import [\w., ]*\b)torch\b",
     "torch._dynamo": r"\btorch\.(?:optim|compile)\b|\bfrom\s+torch\s+import\b.*\boptim\b",
+    "torchft": r"\b(?:torchft|viceroy\.fault_tolerance)\b",
 }
 # Settings of the job rather than of a machine, which reach other hosts however they were set.
 _TRAVELS = re.compile(r"(?:VICEROY|NCCL|TORCH|PYTORCH)_\w+|PYTHONHASHSEED")

@@ -116,6 +116,15 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
     return made, store
 
 
+def make_directly[T](group: Group, make: Callable[[], T]) -> T:
+    """For a process group that is built from a backend, without `init_process_group`."""
+    _hook_operators()
+    made = _announced(group, make)
+    group.process_group = weakref.ref(made)
+    known_groups[made] = group
+    return made
+
+
 def _make_without_peers(given: dict[str, Any]) -> tuple[Any, Any]:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
 

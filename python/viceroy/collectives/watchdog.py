@@ -6,7 +6,7 @@ import sys
 import threading
 from datetime import timedelta
 from time import sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -90,6 +90,11 @@ def _fail(collective: Collective) -> None:
             process_group.abort()
             return
         os.abort()
+    break_connections(process_group)
+
+
+def break_connections(process_group: Any) -> None:
+    """Fails what a gloo group is doing, and all that it is asked from now on."""
     # gloo has no abort, but any wait that times out fails every operation on its connections.
     # A group has one set of connections for each interface, and the tag picks among them.
     backend = process_group._get_backend(torch.device("cpu"))
