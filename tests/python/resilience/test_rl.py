@@ -1,0 +1,167 @@
+import math
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from viceroy import rl
+from viceroy.actor import Actor, ActorError, current_rank, endpoint, this_proc
+from viceroy.spmd import setup_torch_elastic_env
+
+
+def make_model(seed):
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)]
+    layers[2].weight = layers[0].weight
+    return torch.nn.Sequential(*layers)
+
+
+def filled_with(model, value):
+    with torch.no_grad():
+        for tensor in model.state_dict().values():
+            tensor.fill_(value)
+
+
+def values_in(model):
+    return {value for each in model.state_dict().values() for value in each.flatten().tolist()}
+
+
+class Source(Actor):
+    def __init__(self, sharded=False, frozen=False, **options):
+        self.model = make_model(1)
+        self.model[1].requires_grad_(not frozen)
+        if sharded:
+            from torch.distributed.fsdp import fully_shard
+
+            dist.init_process_group("gloo")
+            fully_shard(self.model)
+        self.publisher = rl.WeightPublisher(self.model, **options)
+
+    @endpoint
+    def publish(self, value=None):
+        if value is not None:
+            filled_with(self.model, value)
+        weights = self.publisher.publish()
+        filled_with(self.model, 99)  # Training goes on.
+        return weights if current_rank().rank == 0 else None
+
+
+def test_the_last_versions_load_and_an_overwritten_one_is_refused(spawn_procs):
+    source = spawn_procs(1).spawn("source", Source)
+    first, second, third = (source.publish.call_one(value).get(60) for value in (1, 2, 3))
+    model = make_model(0)
+    for weights in (third, second):
+        weights.load_into(model).get(60)
+        assert values_in(model) == {weights.version}
+    with pytest.raises(rl.StaleWeightsError, match="version 1 .* overwritten"):
+        first.load_into(model).get(60)
+    assert values_in(model) == {2}
+    assert third.nbytes == 4 * (16 + 4 + 4 + 4 * 4) + 8  # The tied weight counts once.
+
+
+def test_a_version_that_is_overwritten_during_the_read_is_refused(monkeypatch):
+    publisher = rl.WeightPublisher(make_model(1), slots=1)
+    weights, submit = publisher.publish(), rl._weights.RDMAAction.submit
+
+    class Overtaken(rl._weights.RDMAAction):
+        def submit(self, timeout):
+            publisher.publish()
+            return submit(self, timeout=timeout)
+
+    monkeypatch.setattr(rl._weights, "RDMAAction", Overtaken)
+    with pytest.raises(rl.StaleWeightsError):
+        weights.load_into(make_model(0)).get(60)
+
+
+def test_frozen_weights_can_be_left_out_and_the_rest_cast(spawn_procs):
+    options = {"frozen": True, "trainable_only": True, "dtype": torch.bfloat16}
+    weights = spawn_procs(1).spawn("source", Source, **options).publish.call_one(5).get(60)
+    model = make_model(0)
+    weights.load_into(model).get(60)
+    assert values_in(model[0]) == values_in(model[2]) == {5} and values_in(model[1]) == {0, 1}
+    assert weights.nbytes == 2 * (16 + 4 + 4)
+
+
+def test_a_sharded_trainer_publishes_whole_weights(spawn_procs):
+    procs = spawn_procs(2)
+    setup_torch_elastic_env(procs)
+    weights, _ = procs.spawn("source", Source, sharded=True).publish.call().get(120).values()
+    model = make_model(0)
+    weights.load_into(model).get(60)
+    torch.testing.assert_close(model.state_dict(), make_model(1).state_dict(), rtol=0, atol=0)
+
+
+def test_weights_that_do_not_fit_are_refused_before_any_is_read():
+    weights = rl.WeightPublisher(make_model(1)).publish()
+    with pytest.raises(ValueError, match="no '0.weight'; its names begin with 'weight'"):
+        weights.load_into(torch.nn.Linear(4, 4))
+    with pytest.raises(ValueError, match=r"0.weight is \(4, 4\) in the weights, and \(3, 4\)"):
+        weights.load_into(torch.nn.Sequential(torch.nn.Linear(4, 3)))
+
+
+def test_the_buffer_waits_for_fresh_items_and_reuses_and_drops_as_told():
+    buffer = this_proc().spawn("buffer", rl.ReplayBuffer, max_age=1, uses=2, capacity=3)
+
+    def add(*items):
+        for name, version in items:
+            buffer.add.call_one(types.SimpleNamespace(name=name, version=version)).get(60)
+
+    def names(pending):
+        return "".join(item.name for item in pending.get(60))
+
+    add(("a", 0), ("b", 0), ("c", 0), ("d", 1))
+    assert names(buffer.sample.call_one(2, version=1)) == "bc"
+    waiting = buffer.sample.call_one(2, version=2)
+    add(("e", 0), ("f", 2))
+    assert names(waiting) == names(buffer.sample.call_one(2, version=2)) == "df"
+    counts = {"held": 0, "added": 6, "sampled": 6, "too_old": 3, "overflowed": 1}
+    assert buffer.counts.call_one().get(60) == counts
+    with pytest.raises(ActorError, match="cannot sample 4 items from a capacity of 3"):
+        buffer.sample.call_one(4, version=0).get(60)
+    with pytest.raises(ActorError, match="needs an integer `version`"):
+        buffer.add.call_one("text").get(60)
+    buffer.stop().get(60)
+
+
+class Counting(torch.nn.Module):
+    """A language model whose logits depend on all earlier tokens, and whose cache is those."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(4, 4, generator=torch.manual_seed(0)))
+
+    def forward(self, tokens, *, use_cache, logits_to_keep, past_key_values=None):
+        seen = tokens if past_key_values is None else torch.cat([past_key_values, tokens], 1)
+        logits = self.table[seen.cumsum(1) % 4][:, -logits_to_keep:]
+        return types.SimpleNamespace(logits=logits, past_key_values=seen)
+
+
+def test_sampling_is_seeded_stops_and_agrees_with_the_trainers_logprobs():
+    model = Counting()
+    options = {"count": 16, "max_tokens": 5, "temperature": 2.0, "stop": 3}
+    rollout = rl.sample(model, [1, 2], seed=7, **options)
+    completions = rollout.completions()
+    assert completions == rl.sample(model, [1, 2], seed=7, **options).completions()
+    assert completions != rl.sample(model, [1, 2], seed=8, **options).completions()
+    assert all(3 not in each[:-1] and (each[-1] == 3 or len(each) == 5) for each in completions)
+    assert min(map(len, completions)) < 5
+    torch.testing.assert_close(rl.logprobs_of(model, rollout), rollout.logprobs)
+
+
+def test_the_loss_by_hand():
+    mask = torch.tensor([[True, True], [True, False]])
+    rollout = rl.Rollout([0], torch.zeros(2, 2), mask, torch.zeros(2, 2), 1.0, 0)
+    logprobs = torch.tensor([[2.0, 0.5], [2.0, 1e30]]).log().requires_grad_()
+    with pytest.raises(ValueError, match="needs 2 rewards, and has none"):
+        rl.grpo_loss(logprobs, rollout)
+    rollout.rewards = torch.tensor([3.0, 1.0])  # The advantages are 1 and -1.
+    loss = rl.grpo_loss(logprobs, rollout)
+    assert loss.item() == pytest.approx((-(1.2 + 0.5) / 2 + 2) / 2, abs=1e-3)
+    loss.backward()
+    assert logprobs.grad.flatten().tolist() == pytest.approx([0, -0.125, 1, 0], abs=1e-3)
+
+    high, low = 0.5 + math.log(2) - 1, 2 - math.log(2) - 1
+    held = rl.grpo_loss(logprobs, rollout, reference=torch.zeros(2, 2), beta=1)
+    assert (held - loss).item() == pytest.approx(((high + low) / 2 + high) / 2, abs=1e-3)
+    assert rl.group_advantages(torch.ones(3)).tolist() == [0, 0, 0]
