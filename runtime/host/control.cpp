@@ -1,4 +1,6 @@
 // What an agent does for `control` messages.
+#include <malloc.h>
+
 #include <nlohmann/json.hpp>
 
 #include "actor/status.hpp"
@@ -177,7 +179,9 @@ void Agent::serve(const Message& message) {
         } catch (const std::exception& error) {
           result["error"] = error.what();
         }
-        return to_text(result);
+        std::string text = to_text(std::exchange(result, {}));
+        ::malloc_trim(0);  // Or each thread's arena keeps as much as its largest answer took.
+        return text;
       },
       [this, header = message.header](const std::string& result) { answer(header, result); });
 }

@@ -218,7 +218,8 @@ def work(kernels, scratch, minutes, cores):
             problems.append(f"{activity.__name__} on {mesh}: {type(error).__name__}: {error}")
             print(problems[-1], flush=True)
 
-    for activity in 2 * ACTIVITIES:  # Imports, threads and caches that come with first use.
+    # The ledger fills, and imports, threads and caches come with first use.
+    for activity in 21 * [train] + 2 * ACTIVITIES:
         attempt(activity, kernels[0], "lasting")
     before = measure(kernels, scratch)
     began, spent, reports = time.monotonic(), cpu_seconds(kernels), 1

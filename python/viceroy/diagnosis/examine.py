@@ -1,8 +1,11 @@
 """`diagnose`: looks at the job twice, a moment apart, and has C++ reason about what it saw."""
 
 import collections
+import contextlib
+import ctypes
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from viceroy import debug
@@ -36,6 +39,14 @@ def diagnose(target: Any = None, *, replicas: str | None = None) -> Diagnosis:
     return examine(asked, watch=PATIENCE, patience=PATIENCE, replica=replicas)
 
 
+@contextlib.contextmanager
+def _memory_returned() -> Iterator[None]:
+    """Ledgers take tens of MiB to reason about, which malloc would keep for each thread."""
+    yield
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+@_memory_returned()
 def examine(
     asked: list[Target],
     *,
