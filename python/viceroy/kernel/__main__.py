@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from viceroy.kernel import _xeus, lifetime
+from viceroy.kernel import _xeus, lifetime, spec
 
 
 def main() -> None:
@@ -12,8 +12,13 @@ def main() -> None:
         description="Runs the Viceroy kernel. Other options are IPython's.",
         allow_abbrev=False,
     )
-    parser.add_argument("-f", dest="connection_file", required=True, help="from Jupyter")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("-f", dest="connection_file", help="from Jupyter")
+    task.add_argument("--install", action="store_true", help="for a Jupyter in another environment")
     options, ipython_options = parser.parse_known_args()
+    if options.install:
+        print(f"wrote {spec.install_for_user()}")
+        return
     lifetime.begin()
 
     def make_kernel(channels: _xeus.Channels) -> object:

@@ -1,0 +1,189 @@
+"""What this machine offers. Each thing is tried, since containers refuse what they seem to have."""
+
+import contextlib
+import ctypes
+import dataclasses
+import importlib.util
+import json
+import platform
+import resource
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+import viceroy
+from viceroy import views
+
+_PATIENCE = 120.0
+_PYTHON = shlex.quote(sys.executable)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    status: Literal["ok", "missing", "broken"]
+    """Without what is missing, all else works. What is broken stops Viceroy."""
+    found: str
+    remedy: str = ""
+
+
+@dataclasses.dataclass(repr=False)
+class Checkup(views.Report):
+    checks: dict[str, Check]
+
+    @property
+    def is_broken(self) -> bool:
+        return any(check.status == "broken" for check in self.checks.values())
+
+    def __str__(self) -> str:
+        lines = [f"Viceroy {viceroy.__version__}, Python {platform.python_version()}"]
+        for name, check in self.checks.items():
+            lines.append(f"{check.status:<8} {name:<14} {check.found}")
+            lines += [f"{'':<23} {check.remedy}"] if check.remedy else []
+        return "\n".join(lines)
+
+    def to_json(self) -> Any:
+        return {name: dataclasses.asdict(check) for name, check in self.checks.items()}
+
+
+def examine() -> Checkup:
+    checks = {}
+    for name, check in _CHECKS.items():
+        try:
+            checks[name] = check()
+        except Exception as error:  # Whatever it is, the other checks are still wanted.
+            status: Any = "broken" if check in (_procs, _kernel) else "missing"
+            checks[name] = Check(status, f"{type(error).__name__}: {error}".splitlines()[0])
+    return Checkup(checks)
+
+
+@contextlib.contextmanager
+def _a_proc() -> Iterator[Any]:
+    from viceroy.actor import this_host
+
+    procs = this_host().spawn_procs()
+    try:
+        procs.initialized.get(_PATIENCE)
+        yield procs
+    finally:
+        procs.stop().get(_PATIENCE)
+
+
+def _procs() -> Check:
+    from viceroy._runtime import places
+
+    with _a_proc():
+        return Check("ok", f"they start, with their sockets in {places.base()}")
+
+
+def _kernel() -> Check:
+    from viceroy.kernel import spec
+
+    importlib.import_module("viceroy.kernel.kernel")
+    install = f"Run {_PYTHON} -m viceroy.kernel --install."
+    if (path := spec.find()) is None:
+        return Check("missing", "Jupyter has no spec for it", install)
+    python = json.loads(path.read_text())["argv"][0]
+    if (
+        python != "python"
+        and Path(python).parent.resolve() != Path(sys.executable).parent.resolve()
+    ):
+        return Check("missing", f"{path} starts another Python, {python}", install)
+    if python == "python" and importlib.util.find_spec("jupyter_client") is None:
+        found = f"{path} serves a Jupyter in this environment, and there is none"
+        return Check("missing", found, f"Run pip install jupyterlab. For one elsewhere: {install}")
+    return Check("ok", str(path))
+
+
+def _ptrace() -> Check:
+    from viceroy import debug
+
+    with _a_proc() as procs:
+        notes = debug.stacks(procs, native=True, fold=False).notes
+    if notes:
+        remedy = "Set kernel.yama.ptrace_scope to 0 or 1; give a container --cap-add=SYS_PTRACE."
+        return Check("missing", "; ".join(notes), remedy)
+    return Check("ok", "Python and native stacks can be read from outside a proc")
+
+
+def _torch() -> Check:
+    if importlib.util.find_spec("torch") is None:
+        found = "not installed; training, collectives' diagnosis and distributed tensors need it"
+        return Check("missing", found, "Run pip install torch.")
+    import torch.distributed
+
+    backends = [name for name in ("gloo", "nccl") if torch.distributed.is_backend_available(name)]
+    return Check("ok", f"{torch.__version__}, with {' and '.join(backends) or 'no back end'}")
+
+
+def _gpu() -> Check:
+    remedy = "Install NVIDIA's driver; give a container --gpus all. Ranks run on CPUs meanwhile."
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Check("missing", "there is no CUDA driver (libcuda.so.1)", remedy)
+    devices = ctypes.c_int()
+    if error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(devices)):
+        found = f"the CUDA driver gives no device (error {error})"
+        return Check("missing", found, "Look at nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    found = views.count(devices.value, "CUDA device")
+    if (torch := sys.modules.get("torch")) and not torch.cuda.is_available():
+        return Check("missing", f"{found}, unusable by this torch", "Install its CUDA build.")
+    return Check("ok", found)
+
+
+def _rdma() -> Check:
+    from viceroy import rdma
+
+    backends = {backend.name: backend for backend in rdma.backends()}
+    usable = ", ".join(name for name, backend in backends.items() if backend.available)
+    verbs = backends["verbs"]
+    if not verbs.available:
+        return Check("missing", f"no verbs, so buffers move by {usable}", verbs.detail)
+    return Check("ok", f"{verbs.detail}; buffers move by {usable}")
+
+
+def _landlock() -> Check:
+    from viceroy._native import trace
+
+    with ThreadPoolExecutor(1) as thread:  # It stays confined.
+        if thread.submit(trace.confine_thread, []).result():
+            return Check("ok", "a replay's native code cannot change your files")
+    found = "a replay keeps only Python code from changing your files"
+    return Check("missing", found, "Use Linux 5.19 or later, with Landlock among its lsm= modules.")
+
+
+def _open_files() -> Check:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= limit < 4096:
+        return Check("missing", f"the limit of {limit} allows few procs", "Raise ulimit -Hn.")
+    return Check("ok", f"the limit is {limit:,}")
+
+
+def _disk() -> Check:
+    from viceroy._runtime import places
+
+    free = shutil.disk_usage(places.base()).free
+    found = f"{views.format_bytes(free)} free in {places.base()}, where ranks record"
+    if free < 1 << 30:
+        return Check(
+            "missing", found, "Set VICEROY_RUNTIME_DIR to a folder on a larger local disk."
+        )
+    return Check("ok", found)
+
+
+# Procs come first: once torch is imported here, their zygote would import it too.
+_CHECKS: dict[str, Callable[[], Check]] = {
+    "procs": _procs,
+    "ptrace": _ptrace,
+    "kernel": _kernel,
+    "torch": _torch,
+    "GPU": _gpu,
+    "RDMA": _rdma,
+    "Landlock": _landlock,
+    "open files": _open_files,
+    "disk": _disk,
+}
