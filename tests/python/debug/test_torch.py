@@ -156,6 +156,7 @@ def test_every_kind_of_tensor_has_a_summary(make, shown):
     assert shown in values.summarize(make())
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_tensor_is_described_compared_and_copied():
     tensor = torch.arange(9.0, device="cuda")

@@ -6,7 +6,10 @@ import torch.distributed as dist
 
 from viceroy.actor import ActorError
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices"),
+]
 
 
 @pytest.fixture

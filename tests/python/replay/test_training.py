@@ -183,7 +183,9 @@ def pretend_to_have_a_gpu():
     gpu.is_present, process.gpu = is_present, lambda: "a pretence"
 
 
-@pytest.mark.parametrize("real", [True, False], ids=["real", "pretended"])
+@pytest.mark.parametrize(
+    "real", [pytest.param(True, marks=pytest.mark.gpu), False], ids=["real", "pretended"]
+)
 def test_a_full_recording_from_a_gpu_replays_without_one(job, monkeypatch, real):
     if real != torch.cuda.is_available():
         pytest.skip("needs a GPU" if real else "this machine has a real GPU")

@@ -131,6 +131,7 @@ def test_gpu_use_comes_from_nvml(run_script, tmp_path):
     assert text.splitlines()[3].endswith("87%     3.0 GiB")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="needs an NVIDIA GPU")
 def test_gpu_use_on_a_real_gpu(run_script):
     (idle, (gpu,)), _ = json.loads(run_script(SHOW_GPUS).stdout)
