@@ -14,6 +14,8 @@ dependencies:
   - mold
   - pkg-config
   - scikit-build-core
+  - patchelf>=0.19
+  - wheel
   - pybind11
   # Native libraries
   - xeus=6

@@ -1,56 +1,73 @@
+"""The quick checks of an installation. `./dev test install` makes whole environments."""
+
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from kernel_client import Kernel
+
 ROOT = Path(__file__).parents[2]
+VICEROY = [sys.executable, "-m", "viceroy"]
 
-CELL = """
-from monarch.actor import Actor, endpoint, this_host
 
-class Where(Actor):
-    @endpoint
-    def package(self):
-        import viceroy
-        return viceroy.__file__
-
-mesh = this_host().spawn_procs({"gpus": 2}).spawn("where", Where)
-print(*set(mesh.package.call().get().values()))
-%stacks mesh
-"""
+def run(*command, status=0, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
 
 
 @pytest.mark.timeout(1800)  # With an empty ccache it compiles everything.
-def test_pip_installs_a_package_whose_kernel_runs_meshes(tmp_path):
-    prefix = tmp_path / "env"
-    subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", prefix], check=True)
-    # With the flags of ./dev's own build, so that ccache has every object.
-    settings = ["build-dir=build/wheel", "cmake.build-type=", "cmake.define.CMAKE_CXX_FLAGS=-O2"]
-    settings += ["cmake.define.CMAKE_CXX_COMPILER=g++"]
-    settings += ["cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache"]
+def test_the_wheel_has_its_libraries_and_runs_from_awkward_paths(tmp_path):
+    wheel = run(sys.executable, ROOT / "tools/build_wheel.py", tmp_path).strip()
+    prefix, folder = tmp_path / "my env", tmp_path / "my notebooks"
+    temporary = tmp_path / ("long " * 40)  # Too long for a socket's address.
+    folder.mkdir()
+    temporary.mkdir()
+    run(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", prefix)
     environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "JUPYTER_PATH")}
     environment["PATH"] = f"{prefix / 'bin'}:{environment['PATH']}"
+    environment |= {"TMPDIR": str(temporary), "VICEROY_RUNTIME_DIR": str(temporary / "runtime")}
+    python = prefix / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-index", "--no-deps", wheel, env=environment)
 
-    def run(*command, **options):
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, **options
-        )
-        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-        return done.stdout
+    (package,) = prefix.glob("lib/python*/site-packages/viceroy")
+    loaded = run("ldd", package / "viceroy-agent", *package.rglob("*.cpython-*.so"))
+    paths = [Path(path).resolve() for path in re.findall(r"=> (.+) \(0x", loaded)]
+    assert "not found" not in loaded and any("libzmq" in path.name for path in paths)
+    assert not [path for path in paths if path.is_relative_to(Path(sys.base_prefix).resolve())]
 
-    run("pip", "install", "--no-build-isolation", "--no-index", *(f"-C{s}" for s in settings), ROOT)
-    assert "replay" in run(prefix / "bin" / "viceroy", "--help")
+    assert "is over" in run(python, ROOT / "tests/python/tour.py", cwd=folder, env=environment)
 
-    cell = {"cell_type": "code", "id": "a", "metadata": {}, "source": CELL}
-    cell |= {"outputs": [], "execution_count": None}
-    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [cell]}
-    convert = ["python", "-m", "nbconvert", "--stdin", "--stdout", "--execute", "--to", "notebook"]
-    executed = run(
-        *convert, "--ExecutePreprocessor.kernel_name=viceroy", input=json.dumps(notebook)
+
+def test_doctor_says_what_is_missing_and_how_to_get_it():
+    without_torch = "import sys; sys.modules['torch'] = None; import viceroy.cli as c; c.main()"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    checks = json.loads(
+        run(sys.executable, "-c", without_torch, "doctor", "--json", env=environment)
     )
-    printed, stacks = json.loads(executed)["cells"][0]["outputs"]
-    assert "".join(printed["text"]).startswith(str(prefix))
-    assert "ranks 0,1" in "".join(stacks["data"]["text/html"])
+    assert checks["procs"]["status"] == "ok"
+    assert (checks["torch"]["status"], checks["GPU"]["status"]) == ("missing", "missing")
+    assert "pip install torch" in checks["torch"]["remedy"]
+    assert all(check["remedy"] for check in checks.values() if check["status"] == "missing"), checks
+
+
+def test_doctor_fails_where_procs_cannot_start(tmp_path):
+    tmp_path.chmod(0o777)
+    environment = os.environ | {"VICEROY_RUNTIME_DIR": str(tmp_path)}
+    report = run(*VICEROY, "doctor", status=1, env=environment)
+    assert re.search(r"broken +procs +.*only you can write to", report)
+    assert re.search(r"ok +torch +\d", report)
+
+
+def test_a_spec_for_a_jupyter_in_another_environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("JUPYTER_PATH", raising=False)
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    assert str(tmp_path) in run(sys.executable, "-m", "viceroy.kernel", "--install")
+    with Kernel() as kernel:
+        assert kernel.manager.kernel_spec.resource_dir.startswith(str(tmp_path))
+        assert kernel.run("1 + 1").result == "2"

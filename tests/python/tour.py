@@ -1,0 +1,77 @@
+"""What must work wherever Viceroy is installed, with no torch: `python tour.py`, in an empty folder.
+
+Two kernels run at once. Each stops a rank at a breakpoint, reads a hung one and replays a failure.
+"""
+
+import json
+import subprocess
+import sys
+
+from kernel_client import Kernel
+
+WORKERS = """
+import os, re
+import viceroy
+from viceroy import debug
+from monarch.actor import Actor, ActorError, current_rank, endpoint, this_host
+
+class Worker(Actor):
+    total = 0
+
+    @endpoint
+    def add(self, amount):
+        self.total += amount // (amount - current_rank().rank)
+        return self.total
+
+    @endpoint
+    def hang(self):
+        print("hanging", flush=True)
+        re.match("(a+)+$", "a" * 99 + "!")
+
+    @endpoint
+    def package(self):
+        return os.path.dirname(viceroy.__file__)
+
+workers = this_host().spawn_procs({"gpus": 2}).spawn("workers", Worker)
+"""
+
+
+def viceroy(*words):
+    return subprocess.run(["viceroy", *words], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def tour(kernel):
+    assert kernel.run("print(workers.package.choose().get())").stdout.startswith(sys.prefix)
+
+    trace = kernel.run("""
+try:
+    workers.add.call(1).get()
+except ActorError as error:
+    print(error.trace, end="")""").stdout
+    assert viceroy("replay", trace).startswith("reproduced: workers rank 1")
+
+    kernel.run("%break workers 1 add --once\npending = workers.add.call(9)")
+    assert (
+        "10" in kernel.run("%attach workers 1 --wait", ["p amount + 1", "!amount = 2", "c"]).stdout
+    )
+    assert kernel.run("pending.get(100).values()").result == "[2, 2]"
+
+    cell = kernel.run("workers.slice(gpus=0).hang.broadcast()")
+    kernel.wait_until(lambda: "hanging" in cell.stdout)
+    assert "Worker.hang" in kernel.run("%stacks workers").displays[0]["text/html"]
+    assert "Worker.hang" in viceroy("stacks", "--native", "--controller", str(kernel.pid))
+    kernel.run("debug.diagnose(workers)")
+
+
+def main():
+    checks = json.loads(viceroy("doctor", "--json"))
+    assert [checks[name]["status"] for name in ("procs", "ptrace", "kernel")] == ["ok"] * 3, checks
+    with Kernel(setup=WORKERS) as first, Kernel(setup=WORKERS) as second:
+        for kernel in (first, second):
+            tour(kernel)
+            kernel.manager.shutdown_kernel(now=True)
+    print("the tour is over")
+
+
+if __name__ == "__main__":
+    main()
