@@ -1,7 +1,9 @@
 """Failures as they cross the wire, and the exceptions that callers get."""
 
 import functools
+import itertools
 import pickle
+import sys
 import time
 import traceback
 from collections.abc import Iterable
@@ -29,6 +31,8 @@ class RemoteFailure:
     outcome: int = wire.ERROR
     notes: dict[str, Any] = field(default_factory=dict)
     pickled: bytes | None = None
+    full_traceback: str = ""
+    """With torch's frames too, which `traceback` folds."""
 
     @property
     def dead(self) -> bool:
@@ -42,13 +46,15 @@ class RemoteFailure:
     def of(error: BaseException) -> "RemoteFailure":
         report = traceback.TracebackException.from_exception(error)
         _tidy(report)
+        full = "".join(report.format())
+        folded = "".join(report.format()) if _fold_torch(report) else full
         try:
             pickled = pickling.dumps_whole(error)
         except Exception:
             pickled = None
         name = type(error).__qualname__
         text: str = report._str  # type: ignore[attr-defined]  # Survives a `__str__` that raises.
-        return RemoteFailure(name, text, "".join(report.format()), time.time(), pickled=pickled)
+        return RemoteFailure(name, text, folded, time.time(), pickled=pickled, full_traceback=full)
 
     def to_payload(self) -> wire.Payload:
         return pickling.dumps_whole(self), []
@@ -85,6 +91,34 @@ def _tidy(report: traceback.TracebackException) -> None:
     for inner in (report.__cause__, report.__context__, *(report.exceptions or ())):
         if inner is not None:
             _tidy(inner)
+
+
+class _FoldedStack(traceback.StackSummary):
+    """A frame with no file stands for several of torch's, and its name is the line to show."""
+
+    def format_frame_summary(self, frame: traceback.FrameSummary, **options: Any) -> str:
+        return super().format_frame_summary(frame, **options) if frame.filename else frame.name
+
+
+def _fold_torch(report: traceback.TracebackException) -> bool:
+    """Puts one line for each run of torch's frames, but for the frame that raised. Returns whether
+    there were any. Viceroy's hooks in torch count as torch."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    inside = (f"{torch.__path__[0]}/", f"{sources.PACKAGE}/collectives/")
+    frames, folded = _FoldedStack(), False
+    for is_torch, run in itertools.groupby(
+        report.stack[:-1], key=lambda frame: frame.filename.startswith(inside)
+    ):
+        some = list(run)
+        if is_torch and len(some) > 1:
+            some = [traceback.FrameSummary("", 0, f"  [{len(some)} frames in torch]\n", line="")]
+            folded = True
+        frames += some
+    frames += report.stack[-1:]
+    report.stack = frames
+    inner = (report.__cause__, report.__context__, *(report.exceptions or ()))
+    return sum(_fold_torch(each) for each in inner if each is not None) > 0 or folded
 
 
 def users_frames(trace: TracebackType | None) -> TracebackType | None:
