@@ -54,7 +54,8 @@ std::string name_of(const session::Mesh& mesh, session::Rank rank) {
 }
 
 std::string name_of(const session::Mesh& mesh, const session::RankSet& ranks) {
-  return mesh.id == session::controller_mesh ? "controller" : mesh.name + " " + ranks.describe();
+  if (mesh.id == session::controller_mesh) return "controller";
+  return mesh.name == "ranks" ? ranks.describe() : mesh.name + " " + ranks.describe();
 }
 
 void Chorus::add(session::MeshId mesh, session::Rank rank, const std::string& text) {

@@ -57,8 +57,10 @@ std::string who(const Job& job, const Procs& procs) {
   for (const Proc* proc : procs) meshes[proc->mesh].insert(proc->rank);
   std::vector<std::string> parts;
   parts.reserve(meshes.size());
-  for (const auto& [mesh, ranks] : meshes)
-    parts.push_back(ranks.describe() + (mesh == job.evidence().focus ? "" : " of " + mesh));
+  for (const auto& [mesh, ranks] : meshes) {
+    const bool unnamed = mesh == job.evidence().focus || mesh == "ranks";  // A torchrun script's.
+    parts.push_back(ranks.describe() + (unnamed ? "" : " of " + mesh));
+  }
   return parts.empty() ? "no rank" : join(parts, " and ");
 }
 

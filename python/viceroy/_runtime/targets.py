@@ -13,6 +13,12 @@ from viceroy._runtime import connection
 from viceroy._runtime.points import Extent, Point
 
 
+def name_ranks(mesh: str, ranks: Iterable[int]) -> str:
+    """Such as "trainers ranks 0,2-5". The mesh of a torchrun script, "ranks", goes unnamed."""
+    described = describe_ranks(list(ranks))
+    return described if mesh == "ranks" else f"{mesh} {described}"
+
+
 @dataclass(frozen=True)
 class Target:
     kind: Literal["actors", "procs"]
@@ -84,7 +90,7 @@ class Target:
     def __str__(self) -> str:
         if self.selection is None:
             return self.name
-        return f"{self.name} {describe_ranks(self.selection)}"
+        return name_ranks(self.name, self.selection)
 
     def to_wire(self) -> str:
         route = self.route

@@ -10,7 +10,7 @@ from typing import Any
 
 from viceroy._native import session as native
 from viceroy._runtime import services, sources
-from viceroy._runtime.targets import Target
+from viceroy._runtime.targets import Target, name_ranks
 from viceroy.debug import compiled, engine, entry_points, locations, plugin, residents
 from viceroy.debug.engine import Json
 from viceroy.debug.points import Point
@@ -83,7 +83,8 @@ class Host:
 
     def _notice(self, mesh: int, rank: int, text: str) -> None:
         if not text.endswith(_LET_GO):
-            print(f"viceroy: {self.name(mesh)} rank {rank}: {text}", file=sys.stderr, flush=True)
+            who = name_ranks(self.name(mesh), [rank])
+            print(f"viceroy: {who}: {text}", file=sys.stderr, flush=True)
 
     # The session's link.
 

@@ -8,10 +8,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from viceroy._native.shape import describe_ranks
 from viceroy._runtime import connection, hooks, services
 from viceroy._runtime.instance import Instance
-from viceroy._runtime.targets import Target
+from viceroy._runtime.targets import Target, name_ranks
 from viceroy.debug import compiled, engine, entry_points, workers
 from viceroy.debug.residents import Resident
 
@@ -141,7 +140,7 @@ def waiting(call: hooks.CallInfo, seconds: float) -> None:
         if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
             advice = f"`%{command}` after interrupting this cell (the call goes on), or {advice}"
         print(
-            f"viceroy: {mesh} {describe_ranks(ranks)} stopped at {place}. Run {advice}.",
+            f"viceroy: {name_ranks(mesh, ranks)} stopped at {place}. Run {advice}.",
             file=sys.stderr,
             flush=True,
         )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from viceroy._native import session as native
 from viceroy._native.shape import describe_ranks
+from viceroy._runtime.targets import name_ranks
 from viceroy.debug import values
 from viceroy.debug.host import Address
 from viceroy.debug.values import Summary
@@ -77,7 +78,7 @@ def describe(stops: Sequence[Stop], named: bool = True) -> str:
         ranks.setdefault((stop.mesh_name, stop.thread_name), []).append(stop.rank)
     named = named or len({stop.mesh for stop in stops}) > 1
     return ", ".join(
-        f"{mesh} " * named + describe_ranks(each) + f" ({thread})" * bool(thread)
+        (name_ranks(mesh, each) if named else describe_ranks(each)) + f" ({thread})" * bool(thread)
         for (mesh, thread), each in ranks.items()
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from viceroy._native import ledger as native
 from viceroy._runtime import connection
+from viceroy._runtime.targets import name_ranks
 from viceroy.diagnosis import readings
 from viceroy.diagnosis.naming import name_procs, procs_of
 from viceroy.diagnosis.readings import Entry, Json, Reading
@@ -64,7 +65,7 @@ def timeline(target: Any = None, path: str | os.PathLike[str] | None = None) -> 
         found = readings.read(chosen, depth=_WHOLE_RINGS)
         sources = Sources(_cells(), 0)
         for pid, (proc, name) in enumerate(name_procs(found, asked).items(), start=1):
-            label = f"{name.mesh} rank {name.rank} ({found[proc].host})"
+            label = f"{name_ranks(name.mesh, [name.rank])} ({found[proc].host})"
             events.append(_metadata("process_name", pid, 0, name=label))
             events += _events_of(found[proc], pid, sources)
     origin = min((event["ts"] for event in events if "ts" in event), default=0)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from viceroy._native import rdma as native
 from viceroy._runtime import connection, instance
+from viceroy._runtime.targets import name_ranks
 from viceroy.actor._identity import ActorId
 from viceroy.rdma import _machine
 from viceroy.rdma._memory import Memory, Pinned
@@ -74,7 +75,7 @@ def lend(memory: Memory) -> Handle:
     endpoint, pinned, actor = _endpoint(), Pinned(memory), instance.here()
     own = actor.description
     if actor.mesh.kind == "actors":
-        name = f"{actor.name} rank {actor.rank.rank}"
+        name = name_ranks(actor.name, [actor.rank.rank])
     else:
         name = "the controller" if own.procs.id == 1 else f"{own.procs.name} rank {own.proc_rank}"
     return Handle(

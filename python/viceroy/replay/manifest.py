@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from viceroy._native.shape import format_ranks
+from viceroy._runtime.targets import name_ranks
 from viceroy.replay import digest, files, process, records
 from viceroy.replay.result import Frame, Message, Result
 from viceroy.replay.tape import Tape
@@ -24,7 +25,7 @@ _STEPS_ADVISED = 5
 
 
 def title(manifest: Manifest) -> str:
-    return f"{manifest['actor']['name']} rank {manifest['actor']['rank']}"
+    return name_ranks(manifest["actor"]["name"], [manifest["actor"]["rank"]])
 
 
 def frames_of(failure: dict[str, Any]) -> list[Frame]:

@@ -22,7 +22,7 @@ def test_calls_and_collectives_are_saved_as_trace_events(world, tmp_path):
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
 
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
-    assert [name.partition(" (")[0] for name in names.values()] == ["ranks rank 0", "ranks rank 1"]
+    assert [name.partition(" (")[0] for name in names.values()] == ["rank 0", "rank 1"]
     spans = [event for event in events if event["ph"] == "X" and event["pid"] == min(names)]
     call, first, second, send = (s for s in spans if s["name"] in ("run", "all_reduce", "send"))
     assert call["ts"] <= first["ts"] and send["ts"] + send["dur"] <= call["ts"] + call["dur"]
