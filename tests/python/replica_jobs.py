@@ -26,13 +26,13 @@ def make_optimizer(model):
 
 def loss_of(model, step, rank=0, size=1):
     whole = torch.randn(12, 4, generator=torch.Generator().manual_seed(step))
-    batch = whole.double().chunk(size)[rank]
+    batch = whole.double().to(next(model.parameters()).device).chunk(size)[rank]
     return (model(batch) - batch[:, :2].sin()).square().mean()
 
 
 def weights_of(model):
     whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
-    return torch.cat([each.detach().flatten() for each in whole])
+    return torch.cat([each.detach().cpu().flatten() for each in whole])
 
 
 def expected(steps):
@@ -59,7 +59,10 @@ class Trainer(Actor):
         if not self.is_first(f"start-{self.index}-{current_rank().rank}") and gate:
             wait_for_test(gate, "restarting", self.index)
         self.model = make_model(self.index)  # Replica 0's weights must prevail.
-        if kind == "fsdp":
+        if kind == "cuda":
+            torch.cuda.set_device(self.index)
+            self.model.cuda()
+        elif kind == "fsdp":
             from torch.distributed.fsdp import fully_shard
 
             dist.init_process_group("gloo")

@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 
 import pytest
@@ -128,6 +129,34 @@ def test_when_all_die_training_starts_again_from_the_checkpoint(start):
     sizes = groups.train.run(7, faults, whole=2).get(WAIT)
     assert min(min(each, default=99) for each in sizes.values()) == 3
     assert "state_lost" in [kind for _, kind in history(groups)]
+    check_weights(groups, [0, 1])
+
+
+def test_kills_at_any_moment_leave_the_weights_right(start):
+    """Kills also land in quorums, in the making of groups and in healing."""
+    chance = random.Random(0)
+    groups = start(3, max_restarts=100)
+    groups.train.run(1).get(WAIT)
+    step = 1
+    for _ in range(4):
+        running = groups.train.run(step + chance.choice([1, 20]), whole=3)
+        for _ in range(2):
+            running.exception(chance.random() / 4)
+            victim = chance.randrange(3)
+            if any(each.state == "up" and each.replica != victim for each in groups.status().get()):
+                groups.kill(victim).get(WAIT)
+        running.get(WAIT)
+        groups.train.run(step, whole=3).get(WAIT)
+        step = check_weights(groups, [0, 1, 2])
+    assert "state_lost" not in [kind for _, kind in history(groups)]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_replicas_on_gpus_heal_over_nccl(start):
+    groups = start(kind="cuda")
+    groups.train.run(6, [(1, 0, 3, "die")], whole=2).get(WAIT)
+    assert history(groups) == RECOVERY
     check_weights(groups, [0, 1])
 
 
