@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from types import ModuleType
 
-from viceroy._runtime import sources
+from viceroy._runtime import mirrors, sources
 
 _checked = time.time_ns()
 _preloaded = 0  # How many modules the zygote had.
@@ -60,7 +60,8 @@ def refresh(import_path: list[str]) -> None:
     """In a proc. If one of the user's modules has changed, all are imported anew, so that none
     keeps a name from the old one. Running actors keep the modules that they have."""
     global _checked
-    sys.path[:0] = [entry for entry in import_path if entry not in sys.path]
+    mirrors.refresh()
+    sys.path[:0] = [entry for entry in map(mirrors.here, import_path) if entry not in sys.path]
     loaded = _users_modules()
     before, _checked = _checked, time.time_ns()
     if any(_modified(path) >= before for path, _ in loaded.values()):
@@ -69,6 +70,17 @@ def refresh(import_path: list[str]) -> None:
             sys.modules.pop(name, None)
     if loaded:
         importlib.invalidate_caches()
+
+
+def reload_changed() -> None:
+    """In a proc. Runs the user's changed modules again in place, so running actors see them."""
+    global _checked
+    before, _checked = _checked, time.time_ns()
+    drop_stale_bytecode()
+    importlib.invalidate_caches()
+    for name, (path, _) in _users_modules().items():
+        if _modified(path) >= before:
+            importlib.reload(sys.modules[name])
 
 
 def import_path() -> list[str]:

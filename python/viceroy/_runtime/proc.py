@@ -14,11 +14,12 @@ from typing import Any, NoReturn
 
 from viceroy import config
 from viceroy._native import node
-from viceroy._runtime import connection, events, hooks, instance, output, wire
+from viceroy._runtime import connection, events, hooks, instance, mirrors, output, wire
 
 
 def main(link: int, address: wire.Address, host_directory: str, setup: dict[str, Any]) -> NoReturn:
     _take_on(setup, address[2])
+    mirrors.start(host_directory, setup["directory"])
     _reseed()
     _open_streams()
     procs = setup["procs"]

@@ -113,13 +113,16 @@ class HostMesh(Mesh):
         yield from hosts.fates(self._ranks.ranks())._as_steps()
         yield from hosts.dismiss(self._ranks.ranks())._as_steps()
 
-    async def sync_workspace(
-        self, workspace: Any, conda: bool = False, auto_reload: bool = False
-    ) -> None:
-        raise NotImplementedError(
-            "Viceroy does not have sync_workspace: its hosts are on the controller's machine, and "
-            "see its files"
-        )
+    def sync_workspace(
+        self, workspace: Any = None, conda: bool = False, auto_reload: bool = False
+    ) -> Future[None]:
+        """Once waited for, copies the changed files of a `Workspace`, a folder, or else the working
+        directory, to the hosts that do not see it. Procs then run in it and import from it.
+
+        `auto_reload` also runs changed modules again in the procs that have imported them."""
+        from viceroy import _workspace
+
+        return _workspace.sync(self, workspace, conda, auto_reload)
 
     async def __aenter__(self) -> Self:
         return self

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from viceroy._runtime import mirrors
+
 _MAGIC = re.compile(r"^([ \t]*)(\w+ *= *)?[%!].*$", re.MULTILINE)
 _real_path = functools.cache(os.path.realpath)
 
@@ -26,13 +28,14 @@ def same_file(wanted: str, filename: str) -> bool:
     if os.path.isabs(wanted):
         # Every code object is asked, so the file system is the last resort.
         is_alike = filename.endswith(wanted[wanted.rindex(os.sep) + 1 :])
-        return is_alike and _real_path(wanted) == _real_path(filename)
+        return is_alike and _real_path(mirrors.here(wanted)) == _real_path(filename)
     return filename.endswith(os.sep + wanted)
 
 
 def find_file(wanted: str) -> str | None:
     """The one source that this process has for `wanted`, if there is just one."""
     if os.path.isabs(wanted) or wanted in linecache.cache:
+        wanted = wanted if wanted in linecache.cache else mirrors.here(wanted)
         linecache.checkcache(wanted)
         return wanted if linecache.getlines(wanted) or os.path.isfile(wanted) else None
     modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
