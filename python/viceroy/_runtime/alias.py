@@ -11,6 +11,9 @@ _SAME_MODULE = {
     "monarch.actor": "viceroy.actor",
     "monarch.config": "viceroy.config",
     "monarch.rdma": "viceroy.rdma",
+    "monarch.job": "viceroy.job",
+    "monarch.job.kubernetes": "viceroy.job.kubernetes",
+    "monarch.job.spmd": "viceroy.job.spmd",
     "monarch.spmd": "viceroy.spmd",
 }
 _SOURCE = "monarch._src.actor"
@@ -25,6 +28,14 @@ _VIEWS = dict.fromkeys(
         "monarch.tools.network",
     ],
     "viceroy.actor._private_paths",
+)
+_VIEWS |= dict.fromkeys(
+    [
+        *(f"monarch._src.job.{name}" for name in ("job", "kubernetes", "process", "slurm")),
+        *(f"monarch.tools.config{name}" for name in ("", ".environment", ".workspace")),
+        "monarch._src.tools.commands",
+    ],
+    "viceroy.job._private_paths",
 )
 
 

@@ -91,9 +91,9 @@ def test_monarch_is_viceroy_in_procs_and_in_the_interpreters_that_they_start(run
 
 def test_what_viceroy_lacks_says_so(run_script):
     statements = [
-        "import monarch.job",
-        "from monarch import job",
-        "from monarch._src.job.job import SSHJob",
+        "import monarch.distributed_telemetry",
+        "from monarch import distributed_telemetry",
+        "from monarch._src.job.job import BatchJob",
         "from monarch._src.actor.mock import patch_tensor_engine",
         "from monarch import Simulator",
         "monarch.grad_generator",

@@ -1,0 +1,197 @@
+"""Running other programs on hosts: a command on each, or a shell on one."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import subprocess
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from viceroy._runtime.future import Steps
+from viceroy.actor import Actor, Channel, Future, HostMesh, Port, ProcMesh, context, endpoint
+
+
+def _shell_status(code: int) -> int:
+    return code if code >= 0 else 128 - code
+
+
+class _Runner(Actor):
+    @endpoint
+    def run(
+        self, command: list[str], env: dict[str, str], workdir: str | None, output_dir: str | None
+    ) -> int:
+        with contextlib.ExitStack() as files:
+            stdout = stderr = None
+            if output_dir is not None:
+                point = context().message_rank
+                folder = Path(output_dir)
+                if point.extent.nelements > 1:  # They may share a host, or a filesystem.
+                    folder /= "_".join(f"{label}_{index}" for label, index in point.items())
+                folder.mkdir(parents=True, exist_ok=True)
+                stdout, stderr = (
+                    files.enter_context(open(folder / name, "wb"))
+                    for name in ("stdout.txt", "stderr.txt")
+                )
+            done = subprocess.run(
+                command, env=os.environ | env, cwd=workdir, stdout=stdout, stderr=stderr
+            )
+        return _shell_status(done.returncode)
+
+
+def _nothing() -> None:
+    """As a bootstrap, it gets procs that have not waited for torch to load."""
+
+
+def exec_command(
+    host_mesh: HostMesh,
+    cmd: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    workdir: str | None = None,
+    output_dir: str | None = None,
+    rank: int | None = None,
+    point: Mapping[str, int] | None = None,
+    per_host: Mapping[str, int] | None = None,
+) -> Future[int]:
+    """Starts `cmd` on each host, or `per_host` times on each. Gives the highest exit status.
+
+    `rank` or `point` picks some of those. With `output_dir`, the output goes to stdout.txt and
+    stderr.txt there, in a folder for each rank if there are several."""
+    if isinstance(cmd, str) or not cmd:
+        raise TypeError(f"cmd is a list of a program and its arguments, not {cmd!r}")
+    if rank is not None and point is not None:
+        raise ValueError("give rank or point, not both")
+    procs = host_mesh.spawn_procs(per_host, _nothing, "command")
+    try:
+        chosen = procs.slice(**point or {}) if rank is None else procs.flatten("r").slice(r=rank)
+    except (TypeError, IndexError):
+        procs.stop().get()
+        raise
+    runners = chosen.spawn("command", _Runner)
+    statuses = runners.run.call(list(cmd), dict(env or {}), workdir, output_dir)
+
+    def finish() -> Steps[int]:
+        try:
+            highest: int = max((yield from statuses._as_steps()).values())
+        except Exception:
+            yield from procs.stop(timeout=0)._as_steps()
+            raise
+        yield from procs.stop()._as_steps()
+        return highest
+
+    return Future._of(finish())
+
+
+class _Terminal(Actor):
+    """A shell on a pseudo-terminal. Sends what it writes, and at last its exit status."""
+
+    def __init__(
+        self, screen: Port[bytes | int], env: dict[str, str], workdir: str | None, size: bytes
+    ) -> None:
+        self._screen, self._env, self._workdir, self._size = screen, env, workdir, size
+
+    @endpoint
+    def start(self) -> None:
+        self._master, slave = os.openpty()
+        self.resize(self._size)
+        environment = os.environ | self._env
+        # Opening its terminal by name makes it the new session's controlling one.
+        script = 'exec "$0" -i <>"$1" >&0 2>&0'
+        process = subprocess.Popen(
+            ["sh", "-c", script, environment.get("SHELL") or "sh", os.ttyname(slave)],
+            stdin=slave,
+            env=environment,
+            cwd=self._workdir,
+            start_new_session=True,
+        )
+        os.close(slave)
+        threading.Thread(target=self._relay, args=[process], daemon=True).start()
+
+    def _relay(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(OSError):  # EIO is how it says that the other side has closed.
+            while True:
+                if select.select([self._master], [], [], 0.2)[0]:
+                    self._screen.send(os.read(self._master, 65536))
+                elif process.poll() is not None:
+                    break  # What it left in the background still has the terminal.
+        self._screen.send(_shell_status(process.wait()))
+
+    @endpoint
+    def type(self, keys: bytes) -> None:
+        with contextlib.suppress(OSError):
+            while keys:
+                keys = keys[os.write(self._master, keys) :]
+
+    @endpoint
+    def resize(self, size: bytes) -> None:
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
+
+
+def shell(
+    host_mesh_singleton: HostMesh,
+    *,
+    env: Mapping[str, str] | None = None,
+    workdir: str | None = None,
+) -> int:
+    """Runs an interactive shell on one host, on this terminal. Returns its exit status."""
+    if len(host_mesh_singleton) != 1:
+        raise ValueError(f"shell takes one host, not {len(host_mesh_singleton)}; slice the mesh")
+    if not os.isatty(0):
+        raise RuntimeError("shell needs a terminal; in a notebook, use exec_command")
+    procs = host_mesh_singleton.spawn_procs(None, _nothing, "shell")
+    try:
+        return _converse(procs, {"TERM": os.environ.get("TERM", "dumb"), **(env or {})}, workdir)
+    finally:
+        procs.stop(timeout=1).get()
+
+
+def _window() -> bytes:
+    return fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8))
+
+
+def _converse(procs: ProcMesh, env: dict[str, str], workdir: str | None) -> int:
+    screen, shown = Channel[bytes | int].open()
+    terminal = procs.spawn("shell", _Terminal, screen, env, workdir, _window())
+    terminal.start.call_one().get()
+    with _keyboard(terminal):
+        next_output = shown.recv()
+        while True:
+            try:
+                output = next_output.get(5)
+            except TimeoutError:
+                terminal.type.call_one(b"").get()  # Raises if its host has gone.
+                continue
+            if isinstance(output, int):
+                return output
+            sys.stdout.buffer.write(output)
+            sys.stdout.buffer.flush()
+            next_output = shown.recv()
+
+
+@contextlib.contextmanager
+def _keyboard(terminal: Any) -> Iterator[None]:
+    """Meanwhile each key, Ctrl-C too, and each change of the window goes to `terminal`."""
+    over, end = os.pipe()
+
+    def relay() -> None:
+        while over not in select.select([0, over], [], [])[0] and (keys := os.read(0, 4096)):
+            terminal.type.broadcast(keys)
+
+    modes = tty.setraw(0, termios.TCSANOW)
+    handler = signal.signal(signal.SIGWINCH, lambda *_: terminal.resize.broadcast(_window()))
+    typist = threading.Thread(target=relay, name="viceroy-keyboard", daemon=True)
+    typist.start()
+    try:
+        yield
+    finally:
+        os.close(end)
+        typist.join()
+        os.close(over)
+        signal.signal(signal.SIGWINCH, handler)
+        termios.tcsetattr(0, termios.TCSADRAIN, modes)

@@ -1,0 +1,291 @@
+"""Nodes from Slurm.
+
+A batch job only holds the allocation. The agents are a step in it, started by an `srun` on the
+controller's machine, which carries the key to them and their addresses and errors back. So neither
+a shared filesystem nor a fixed port is needed, and the key is never stored by Slurm."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from viceroy.job import _holding
+from viceroy.job._holding import Held
+from viceroy.job._job import DEFAULT_JOB_PATH, FilePath, JobError, JobState, Unanswered
+from viceroy.job._launcher import Launcher, Status, agent_arguments, ports_from, refuse_gateway
+
+_BATCH = "VICEROY_SLURM_CLIENT"
+"""Set for a client script, whose jobs use the allocation that it runs in."""
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+# Other such variables describe the step that the controller is in, or what the user likes to see,
+# and Slurm's commands would take them for options.
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_STEP_OPTIONS = (
+    *("--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
+    *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),  # One lost host is not the end of all.
+    *("--input=all", "--label", "--unbuffered"),
+)
+_LABELLED = re.compile(rf"^ *(\d+): {_holding.READY.pattern}", re.MULTILINE)
+_TASK_ENDED = re.compile(r"^srun: error: .*: tasks? \d", re.MULTILINE)
+_PATIENCE = 120
+
+
+def _environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
+        if name != "VICEROY_KEY"  # Slurm stores a job's environment.
+    }
+
+
+def _run(*command: str, stdin: str = "") -> str:
+    try:
+        done = subprocess.run(
+            command,
+            input=stdin,
+            env=_environment(),
+            capture_output=True,
+            text=True,
+            timeout=_PATIENCE,
+        )
+    except FileNotFoundError:
+        raise JobError(f"{command[0]} is not on PATH; is this a Slurm cluster?") from None
+    except subprocess.TimeoutExpired:
+        raise JobError(f"{command[0]} did not answer in {_PATIENCE} s") from None
+    if done.returncode != 0:
+        raise JobError(f"{command[0]} failed:{_holding.last_words(done.stderr)}")
+    return done.stdout
+
+
+class SlurmJob(Launcher):
+    """A new allocation, with as many nodes as `meshes` add up to. See also `current`.
+
+    Most arguments are the options of `sbatch` with those names; `slurm_args` has any others, and
+    wins. An agent listens on the first free port from `monarch_port`, at `bind_to` (an address or
+    an interface) or else at every address. `out_of_cluster` has no effect."""
+
+    _poll_seconds = 5.0
+    _restarts_agents = True
+
+    def __init__(
+        self,
+        meshes: dict[str, int],
+        python_exe: str | None = None,
+        slurm_args: Sequence[str] = (),
+        monarch_port: int = 22222,
+        job_name: str = "monarch_job",
+        ntasks_per_node: int = 1,
+        time_limit: str | None = None,
+        partition: str | None = None,
+        log_dir: FilePath | None = None,
+        exclusive: bool = True,
+        gpus_per_node: int | None = None,
+        cpus_per_task: int | None = None,
+        mem: str | None = None,
+        job_start_timeout: float | None = None,
+        account: str | None = None,
+        qos: str | None = None,
+        out_of_cluster: bool = False,
+        attach_to: str | None = None,
+        bind_to: str | None = None,
+    ) -> None:
+        refuse_gateway(attach_to)
+        super().__init__(meshes, job_start_timeout)
+        self._options = {
+            "job-name": job_name,
+            "ntasks-per-node": ntasks_per_node,
+            "time": time_limit,
+            "partition": partition,
+            "gpus-per-node": gpus_per_node,
+            "cpus-per-task": cpus_per_task,
+            "mem": mem,
+            "account": account,
+            "qos": qos,
+        }
+        self._exclusive = exclusive
+        given = [slurm_args] if isinstance(slurm_args, str) else slurm_args
+        # Monarch makes a line of #SBATCH of each, so one may hold an option and its value.
+        self._slurm_args = [
+            word for each in given for word in (shlex.split(each) if each[:1] == "-" else [each])
+        ]
+        self._agent = [
+            python_exe or sys.executable,
+            *agent_arguments(bind_to, ports_from(monarch_port)),
+        ]
+        self._log_dir = None if log_dir is None else Path(log_dir).absolute()
+        self._within = os.environ.get("SLURM_JOB_ID") if _BATCH in os.environ else None
+        self._job = ""
+        self._step_started = False
+
+    @classmethod
+    def current(
+        cls,
+        meshes: dict[str, int] | None = None,
+        *,
+        job_id: int | str | None = None,
+        python_exe: str | None = None,
+        monarch_port: int = 22222,
+        bind_to: str | None = None,
+        job_start_timeout: float | None = None,
+    ) -> Self:
+        """The allocation that this process is in, or that of `job_id`. `kill` leaves it in place.
+
+        By default all its nodes are one mesh, named `hosts`."""
+        within = str(job_id or os.environ.get("SLURM_JOB_ID", ""))
+        if not within:
+            raise JobError(
+                "this process is in no Slurm allocation: SLURM_JOB_ID is not set. Give a job_id, "
+                "or make a new allocation with SlurmJob(meshes)"
+            )
+        state, _, nodes = _look_up(within)
+        if state in _ENDED or not nodes:
+            raise JobError(f"Slurm job {within} has ended: {state}")
+        job = cls(
+            meshes or {"hosts": nodes},
+            python_exe,
+            monarch_port=monarch_port,
+            bind_to=bind_to,
+            job_start_timeout=job_start_timeout,
+        )
+        if job._size > nodes:
+            raise JobError(f"the meshes need {job._size} nodes, and Slurm job {within} has {nodes}")
+        job._within = within
+        return job
+
+    def add_mesh(self, name: str, num_nodes: int) -> None:
+        self._add(name, num_nodes)
+
+    def share_node(self, tasks_per_node: int, gpus_per_task: int, partition: str) -> None:
+        """Asks for a part of each node, which other jobs may then use too."""
+        self._exclusive = False
+        self._options |= {
+            "ntasks-per-node": tasks_per_node,
+            "gpus-per-node": tasks_per_node * gpus_per_task or None,
+            "partition": partition,
+        }
+
+    @property
+    def job_id(self) -> str | None:
+        """Slurm's, while the job is active."""
+        return self._running._job if isinstance(self._running, SlurmJob) else None
+
+    def state(self, cached_path: FilePath | None = DEFAULT_JOB_PATH) -> JobState:
+        if self._running is self and self._applied_as is None:
+            raise RuntimeError(f"the nodes of {self._name()} belong to its client script")
+        # A client script shares its folder with the submitter, whose cached job is this very one.
+        return super().state(None if _BATCH in os.environ else cached_path)
+
+    def _spec(self) -> Any:
+        return self._options, self._exclusive, self._slurm_args, self._agent, self._within
+
+    def _name(self) -> str:
+        return f"Slurm job {self._job}"
+
+    def _create(self, client_script: str | None) -> None:
+        if client_script is None:
+            return super()._create(None)
+        self._check_meshes()
+        self._applied_as = None  # Its nodes are the script's, so it stands in for no other job.
+        client = shlex.join([self._agent[0], "-m", "viceroy", "run", *shlex.split(client_script)])
+        self._job = self._sbatch(f"export {_BATCH}=1\nexec {client}", self._log_dir or Path.cwd())
+
+    def _submit(self) -> None:
+        self._job, self._step_started = "", False
+        self._job = self._within or self._sbatch("exec sleep infinity", self._log_dir)
+
+    def _sbatch(self, script: str, logs: Path | None) -> str:
+        if logs is not None:
+            logs.mkdir(parents=True, exist_ok=True)
+        output = os.devnull if logs is None else f"{str(logs).replace('%', '%%')}/slurm-%j.out"
+        options = {"nodes": self._size, "output": output, **self._options}
+        answer = _run(
+            *("sbatch", "--parsable", "--no-requeue", "--no-kill"),
+            *(f"--{name}={value}" for name, value in options.items() if value is not None),
+            *["--exclusive"] * self._exclusive,
+            *self._slurm_args,
+            stdin=f"#!/bin/sh\n{script}\n",
+        )
+        # A site's wrapper may print more.
+        if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
+            raise JobError(f"sbatch gave no job id:{_holding.last_words(answer)}")
+        return found[1]
+
+    def _step(self) -> Held:
+        log = self._log_dir and self._log_dir / f"slurm-{self._job}-agents.out"
+        return Held(self.apply_id, log=log)
+
+    def _state(self) -> JobState:
+        # The allocation outlasts a lost agent, or a lost srun, as after a change of login node.
+        output, running = self._step().read()
+        self._step_started = running and not (_TASK_ENDED.search(output) or self._has_lost_hosts())
+        if not self._step_started:
+            self._step().kill()
+            self._forget_hosts()
+        return super()._state()
+
+    def _poll(self) -> Status:
+        addresses: list[str | None] = [None] * self._size
+        if not self._step_started:
+            state, reason = self._check_allocation()
+            if state != "RUNNING":
+                return Status(addresses, f"{state} ({reason})")
+            self._start_step()
+        output, running = self._step().read()
+        for task, address in _LABELLED.findall(output):
+            addresses[int(task)] = address
+        if not running or _TASK_ENDED.search(output):
+            self._check_allocation()
+            raise JobError(f"the agents of {self._name()} failed:{_holding.last_words(output)}")
+        notes = re.findall(r"^srun: .*", output, re.MULTILINE)
+        return Status(addresses, notes[-1] if notes else "RUNNING; the agents are starting")
+
+    def _check_allocation(self) -> tuple[str, str]:
+        state, reason, _ = _look_up(self._job)
+        if state in _ENDED:
+            why = f" ({reason})" * (reason != "None")
+            raise JobError(f"{self._name()} has ended: {state}{why}")
+        return state, reason
+
+    def _start_step(self) -> None:
+        name = f"viceroy-{self.apply_id}"
+        for line in _run("squeue", "-h", "--steps", f"--jobs={self._job}", "-o%i %j").splitlines():
+            if line.endswith(f" {name}"):
+                _run("scancel", "--signal=KILL", line.split()[0])
+        sizes = (f"--nodes={self._size}", f"--ntasks={self._size}")
+        srun = ["srun", f"--jobid={self._job}", f"--job-name={name}", *sizes, *_STEP_OPTIONS]
+        # Agents exit well only when they are shut down, and the nodes are then of no more use.
+        release = "" if self._within else f" && scancel {self._job}"
+        self._step().start(
+            ["sh", "-c", f'"$@"{release}', "sh", *srun, *self._agent], _environment()
+        )
+        self._step_started = True
+
+    def _is_alive(self) -> bool:
+        return _look_up(self._job)[0] not in _ENDED
+
+    def _release(self) -> None:
+        _holding.release(self.apply_id, [self._step()])
+        if self._job and not self._within and self._is_alive():
+            _run("scancel", "--quiet", self._job)
+
+
+def _look_up(job: str) -> tuple[str, str, int]:
+    """Its state, the reason for that, and its number of nodes."""
+    try:
+        line = _run("squeue", "-h", "--all", "--states=all", f"--jobs={job}", "-o%T|%D|%r").strip()
+    except JobError as error:
+        if "Invalid job id" not in str(error):
+            raise Unanswered(str(error)) from None
+        line = ""
+    if not line:
+        return "COMPLETED", "Slurm no longer knows it", 0
+    state, nodes, reason = line.splitlines()[0].split("|", 2)
+    return state, reason, int(nodes.partition("-")[0])
