@@ -20,6 +20,10 @@ def command(context: typer.Context) -> None:
     from viceroy.spmd import _flags
 
     options = _flags.parse(context.args)
+    if options.detach:
+        from viceroy.cli import _detach
+
+        _detach.detach(options.program, options.output)
     alias.install()
     try:
         if options.is_torchrun:

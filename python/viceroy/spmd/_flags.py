@@ -1,6 +1,7 @@
 """The command line of `viceroy run`, which has torchrun's flags in both their spellings."""
 
 import argparse
+import ast
 import os
 import shutil
 import signal
@@ -10,11 +11,12 @@ from typing import Any
 
 _WITH_VALUE = {
     "nproc-per-node": "ranks on this node: a number, 'gpu', 'cpu' or 'auto'",
-    "nnodes": "nodes in the job; each runs this command with its own --node-rank",
+    "nnodes": "nodes in the job; without a launcher, each of them runs this command",
     "node-rank": "this node's place in the job",
     "master-addr": "the address of node 0",
     "master-port": "the port of rank 0's store; a free one by default",
-    "rdzv-endpoint": "HOST:PORT, in place of --master-addr and --master-port",
+    "rdzv-endpoint": "HOST:PORT where the nodes meet, in place of --master-addr and --node-rank",
+    "rdzv-conf": "join_timeout=SECONDS, for all nodes to arrive; other keys have no effect",
     "rdzv-id": "becomes TORCHELASTIC_RUN_ID",
     "max-restarts": "how often to start all ranks again after a failure",
     "role": "becomes ROLE_NAME",
@@ -29,7 +31,6 @@ _WITH_VALUE = {
 # They tune torchrun's own agent, which Viceroy replaces.
 _IGNORED = (
     "rdzv-backend",
-    "rdzv-conf",
     "monitor-interval",
     "start-method",
     "logs-specs",
@@ -42,7 +43,20 @@ _SWITCHES = {
     "no-python": "the program is not Python; its ranks cannot be debugged",
     "virtual-local-rank": "each rank sees only its own GPU, and LOCAL_RANK is 0",
 }
+_LAUNCHERS = ("slurm", "ssh", "ray", "kubernetes", "process")
 _SHORT = {"redirects": ["-r"], "tee": ["-t"]}
+EVERY_RANK = -1
+
+
+@dataclass
+class Launch:
+    """How this one command gets all of the job's hosts."""
+
+    kind: str
+    settings: dict[str, Any]
+    hosts: list[str]
+    environment: dict[str, str | None]
+    sync_workspace: bool
 
 
 @dataclass
@@ -50,9 +64,20 @@ class Options:
     program: list[str]
     """A path or "-m" and a module, and then the arguments."""
     is_torchrun: bool = False
+    detach: bool = False
+    output: str | None = None
+    launch: Launch | None = None
     per_node: int = 1
+    devices: str | None = None
+    """The word given, such as "gpu", if `per_node` has yet to be counted on a launcher's hosts."""
     nodes: int = 1
-    node_rank: int = 0
+    """0 leaves it to the launcher."""
+    node_rank: int | None = 0
+    """None until the rendezvous gives one."""
+    join_timeout: int = 600
+    local_addr: str | None = None
+    programs: list[list[str]] = field(default_factory=list)
+    """Each node's own `program`, if they met at a rendezvous."""
     master_addr: str = "127.0.0.1"
     master_port: int = 0
     run_id: str = "none"
@@ -90,6 +115,18 @@ def _parser() -> argparse.ArgumentParser:
     for name, help in _SWITCHES.items():
         add(name, help, action="store_const", const="1")
     parser.add_argument("-m", "--module", action="store_true", help="the program is a module")
+
+    own = parser.add_argument_group("Viceroy's own flags").add_argument
+    own("--detach", action="store_true", help="keep running after the terminal closes")
+    own("--output", metavar="FILE", help="where a detached job's output goes")
+    own("--launcher", choices=_LAUNCHERS, help="what gives a torchrun script its hosts")
+    own("--hosts", metavar="A,B", help="hosts for ssh")
+    own("--hostfile", metavar="FILE", help="hosts for ssh, as for MPI or DeepSpeed")
+    repeated: dict[str, Any] = {"action": "append", "metavar": "NAME=VALUE"}
+    own("-o", "--launcher-option", **repeated, help="an argument of the launcher's class")
+    own("--env", **repeated, help="a variable for the ranks; NAME alone passes on its value here")
+    copy = "copy the working directory to hosts that do not see it"
+    own("--sync-workspace", action="store_const", const="1", help=copy)
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -99,21 +136,75 @@ def parse(arguments: list[str]) -> Options:
     parser = _parser()
     given = {k: v for k, v in vars(parser.parse_args(arguments)).items() if v not in (None, "")}
     program, is_module = given.pop("program"), given.pop("module")
+    detach, output = given.pop("detach"), given.pop("output", None)
+    if output and not detach:
+        parser.error("--output is for --detach; redirect the output of a job that is not detached")
     if program[:1] == ["--"]:
         del program[0]
     if not program:
         parser.error("give a script, or -m and a module")
     if given.get("no_python", "0") != "0":
-        if is_module or not shutil.which(program[0]):
+        is_afar = given.keys() & {"launcher", "hosts", "hostfile"}
+        if is_module or not (is_afar or shutil.which(program[0])):
             parser.error(f"--no-python needs a program to run, and {program[0]} is none")
     elif not is_module and not os.path.exists(program[0]):
         parser.error(f"there is no file {program[0]}")
-    options = Options(["-m", *program] if is_module else program, bool(given))
+    options = Options(["-m", *program] if is_module else program, bool(given), detach, output)
     try:
+        options.launch = _launch(given)
         _fill_in(options, given)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     return options
+
+
+def _launch(given: dict[str, Any]) -> Launch | None:
+    """A list of hosts also fills in the numbers of nodes and ranks."""
+    listed = given.keys() & {"hosts", "hostfile"}
+    kind = given.get("launcher", "ssh" if listed else None)
+    if kind is None:
+        for name in given.keys() & {"launcher_option", "env", "sync_workspace"}:
+            raise ValueError(f"--{name.replace('_', '-')} needs --launcher, --hosts or --hostfile")
+        return None
+    if len(listed) != (kind == "ssh"):
+        raise ValueError("the launcher ssh, and no other, takes one of --hosts and --hostfile")
+    for name in given.keys() & {"node_rank", "rdzv_endpoint", "standalone"}:
+        raise ValueError(f"a launcher starts every node itself; drop --{name.replace('_', '-')}")
+    settings = {}
+    for option in given.get("launcher_option", []):
+        name, equals, value = option.partition("=")
+        if not equals:
+            raise ValueError(f"--launcher-option takes NAME=VALUE, not {option!r}")
+        settings[name.replace("-", "_")] = _literal(value)
+    pairs = [variable.partition("=") for variable in given.get("env", [])]
+    environment = {name: value if equals else os.environ.get(name) for name, equals, value in pairs}
+    hosts = _ssh_hosts(given) if listed else []
+    return Launch(kind, settings, hosts, environment, "sync_workspace" in given)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _ssh_hosts(given: dict[str, Any]) -> list[str]:
+    from viceroy.job import _hostfile
+
+    slots = (
+        _hostfile.parse(given["hosts"]) if "hosts" in given else _hostfile.read(given["hostfile"])
+    )
+    nodes = given.setdefault("nnodes", str(len(slots)))
+    if nodes.isdecimal() and int(nodes) > len(slots):
+        raise ValueError(f"--nnodes is {nodes}, but the list has only {len(slots)}")
+    hosts = list(slots)[: int(nodes) if nodes.isdecimal() else None]
+    counts = {slots[host] or 1: host for host in hosts}
+    if "nproc_per_node" not in given and len(counts) > 1:
+        unlike = " and ".join(f"{host} has {count}" for count, host in counts.items())
+        raise ValueError(f"hosts need equal slots, and {unlike}; or give --nproc-per-node")
+    given.setdefault("nproc_per_node", str(max(counts, default=1)))
+    return hosts
 
 
 def _fill_in(options: Options, given: dict[str, str]) -> None:
@@ -129,7 +220,11 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
         if name.replace("-", "_") in given:
             raise ValueError(f"Viceroy does not have torchrun's --{name}")
     if given.get("nproc_per_node") in ("auto", "cpu", "gpu"):
-        given["nproc_per_node"] = str(_count_devices(given["nproc_per_node"]))
+        if options.launch:
+            options.devices = given.pop("nproc_per_node")
+        else:
+            given["nproc_per_node"] = str(count_devices(given["nproc_per_node"]))
+    has_nodes = "nnodes" in given
     least, _, most = given.get("nnodes", "1").partition(":")
     if most not in ("", least):
         raise ValueError("an elastic range of nodes is not supported; give --nnodes one number")
@@ -142,13 +237,31 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
 
     options.per_node = number("nproc_per_node", 1, 1, 4096)
     options.nodes = number("nnodes", 1, 1)
-    if options.nodes > 1 and "node_rank" not in given:
-        raise ValueError("with several nodes, give each its --node-rank, such as $SLURM_NODEID")
     options.node_rank = number("node_rank", 0, 0, options.nodes - 1)
+    if options.nodes > 1 and not options.launch:
+        if "node_rank" not in given and "master_addr" not in given:
+            raise ValueError(
+                "with several nodes, give a --launcher, or run this on each with one "
+                "--rdzv-endpoint, or with --master-addr and its --node-rank"
+            )
+        # Like torchrun, all but the static back end number the nodes as they come.
+        if "node_rank" not in given or given.get("rdzv_backend", "static") != "static":
+            options.node_rank = None
+    for pair in given.get("rdzv_conf", "").split(","):
+        if (setting := pair.partition("="))[0].strip() in ("timeout", "join_timeout"):
+            given["rdzv_conf"] = setting[2]
+            options.join_timeout = number("rdzv_conf", 0, 1)
+    options.local_addr = given.get("local_addr")
     options.master_addr = given.get("master_addr", given.get("local_addr", options.master_addr))
     options.master_port = number("master_port", 29500 if options.nodes > 1 else 0, 0, 65535)
     alone = options.nodes == 1 and not given.keys() & {"master_addr", "master_port"}
-    if alone or given.get("standalone", "0") != "0":
+    if options.launch:
+        options.nodes *= has_nodes
+        options.master_addr = given.get("master_addr", "")
+        options.master_port = number("master_port", 0, 0, 65535)
+        options.run_id = str(uuid.uuid4())
+    elif alone or given.get("standalone", "0") != "0":
+        options.nodes, options.node_rank = 1, 0
         options.master_addr, options.master_port = given.get("local_addr", "localhost"), 0
         options.run_id = str(uuid.uuid4())
     options.run_id = given.get("rdzv_id", options.run_id)
@@ -157,8 +270,8 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
     options.no_python = given.get("no_python", "0") != "0"
     options.virtual_local_rank = given.get("virtual_local_rank", "0") != "0"
     options.log_dir = given.get("log_dir")
-    options.redirects = _streams("redirects", given.get("redirects", "0"), options.per_node)
-    options.tee = _streams("tee", given.get("tee", "0"), options.per_node)
+    options.redirects = _streams("redirects", given.get("redirects", "0"))
+    options.tee = _streams("tee", given.get("tee", "0"))
     options.shutdown_timeout = number("shutdown_timeout", options.shutdown_timeout, 0)
     for name in given.get("signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT").split(","):
         if name.strip() not in signal.Signals.__members__.keys() - {"SIGKILL", "SIGSTOP"}:
@@ -170,7 +283,7 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
         options.shown_ranks = {int(rank) for rank in shown.split(",")}
 
 
-def _count_devices(kind: str) -> int:
+def count_devices(kind: str) -> int:
     gpus = 0
     if kind != "cpu":
         import torch
@@ -181,10 +294,10 @@ def _count_devices(kind: str) -> int:
     return gpus or len(os.sched_getaffinity(0))
 
 
-def _streams(flag: str, text: str, ranks: int) -> dict[int, int]:
+def _streams(flag: str, text: str) -> dict[int, int]:
     """Which streams of each local rank: bit 1 is stdout, and bit 2 stderr."""
     if text in ("0", "1", "2", "3"):
-        return dict.fromkeys(range(ranks), int(text))
+        return {EVERY_RANK: int(text)}
     pairs = [part.strip().partition(":") for part in text.split(",")]
     if not all(rank.isdecimal() and which in ("0", "1", "2", "3") for rank, _, which in pairs):
         raise ValueError(f"--{flag} takes 0 to 3, or pairs such as 0:1,1:3, not {text!r}")

@@ -8,23 +8,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import viceroy.actor
-from viceroy._runtime import connection, hooks, output, script, services, wire
+from viceroy._runtime import connection, hooks, mirrors, output, script, services, wire
 from viceroy._runtime.waiting import Gathered
 from viceroy.actor import (
     ActorError,
     Future,
+    HostMesh,
     ProcMesh,
     SupervisionError,
     current_rank,
+    default_bootstrap_cmd,
     endpoint,
     this_host,
 )
 from viceroy.spmd import SPMDActor
-from viceroy.spmd._flags import Options
+from viceroy.spmd._flags import EVERY_RANK, Options
 
 _FOR_EXIT_HANDLERS = 3600.0  # Seconds. One may be uploading a checkpoint.
 
@@ -33,8 +35,9 @@ class Rank(SPMDActor):
     """Its constructor sets the environment that torchrun would."""
 
     def __init__(self, options: Options, attempt: int) -> None:
-        local = current_rank().rank
-        rank, world = options.node_rank * options.per_node + local, options.nodes * options.per_node
+        node, local = divmod(current_rank().rank, options.per_node)
+        node += options.node_rank or 0
+        rank, world = node * options.per_node + local, options.nodes * options.per_node
         environment = {
             "RANK": rank,
             "WORLD_SIZE": world,
@@ -43,7 +46,7 @@ class Rank(SPMDActor):
             "ROLE_NAME": options.role,
             "LOCAL_RANK": local,
             "LOCAL_WORLD_SIZE": options.per_node,
-            "GROUP_RANK": options.node_rank,
+            "GROUP_RANK": node,
             "GROUP_WORLD_SIZE": options.nodes,
             "TORCHELASTIC_RUN_ID": options.run_id,
             "TORCHELASTIC_RESTART_COUNT": attempt,
@@ -58,10 +61,23 @@ class Rank(SPMDActor):
         os.environ.update({name: str(value) for name, value in environment.items()})
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         self._no_python = options.no_python
+        self._own_program = options.programs[node] if options.programs else None
+
+    @endpoint
+    def find_master(self) -> tuple[str, int]:
+        """Where the other hosts reach this one, and a free port."""
+        return connection.current().host_address(), self.get_host_port()[1]
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
         os.environ.update(MASTER_ADDR=master_addr, MASTER_PORT=str(master_port))
+        first, *rest = self._own_program or script_args
+        script_args = [mirrors.here(first), *rest]
+        if not self._no_python and first != "-m" and not os.path.exists(script_args[0]):
+            raise FileNotFoundError(
+                f"{os.uname().nodename} has no {first}; --sync-workspace copies the working "
+                "directory to a launcher's hosts"
+            )
         if self._no_python:
             subprocess.run(script_args, check=True)
         else:
@@ -95,69 +111,109 @@ def _left_cleanly(outcome: int, why: wire.Payload) -> bool:
     return outcome == wire.DEAD and wire.to_text(why).endswith("exited with code 0")
 
 
+class _Signals:
+    """While in use, the first signal raises in the main thread. After that, only Ctrl-C does."""
+
+    def __init__(self, numbers: list[signal.Signals]) -> None:
+        self._numbers = numbers
+        self._first: float | None = None
+
+    def __enter__(self) -> Self:
+        self._before = {number: signal.signal(number, self._handle) for number in self._numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._first is None:
+            self._first = time.monotonic()
+            if number == signal.SIGTERM:
+                hooks.run("terminating")
+            raise KeyboardInterrupt if number == signal.SIGINT else _Signalled(number)
+        # A scheduler signals every node at once, and each passes that on to this one.
+        if number == signal.SIGINT and time.monotonic() > self._first + 0.5:
+            raise KeyboardInterrupt
+
+
 def launch(options: Options) -> int:
     """Returns the exit status."""
-    if options.per_node > 1:
+    if options.per_node > 1 or options.devices:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not options.no_python and os.path.isfile(path := os.path.abspath(options.program[0])):
         script.read(path)  # Its imports decide what the zygote preloads.
     # Every failure also reaches the call below, which reports it with its cause.
     viceroy.actor.unhandled_fault_hook = lambda failure: None
+    if options.nodes == 1 and not options.launch:
+        return _run(options, this_host())
+
+    from viceroy.job import JobError, _for_scripts, _rendezvous
+
+    try:
+        return (_for_scripts.run if options.launch else _rendezvous.run)(options, _run)
+    except JobError as error:
+        _tell(error)
+        return 1
+
+
+def _tell(error: Exception) -> None:
+    lines = [f"viceroy: {error}", *getattr(error, "__notes__", [])]
+    print("\n".join(lines), file=sys.stderr, flush=True)
+
+
+def _run(options: Options, hosts: HostMesh) -> int:
+    """`hosts` are the job's nodes from `options.node_rank` on."""
     logs = _log_folder(options)
-    for attempt in range(options.max_restarts + 1):
-        procs = this_host().spawn_procs({"gpus": options.per_node}, name="workers")
-        if logs or options.shown_ranks is not None:
-            _route_output(procs._target.id, options, Path(logs, f"attempt_{attempt}"))
-        try:
-            with _raising_at(options.signals):
-                _run_ranks(procs, options, attempt)
-                procs.stop(timeout=_FOR_EXIT_HANDLERS).get()
-            return 0
-        except (ActorError, SupervisionError) as error:
-            lines = [f"viceroy: {error}", *getattr(error, "__notes__", [])]
-            print("\n".join(lines), file=sys.stderr, flush=True)
-            _end(procs, signal.SIGTERM, options.shutdown_timeout)
-        except (_Signalled, KeyboardInterrupt) as signalled:
-            number: int = getattr(signalled, "number", signal.SIGINT)
-            _end(procs, number, options.shutdown_timeout)
-            return 128 + number
+    command = (
+        default_bootstrap_cmd().with_env(options.launch.environment) if options.launch else None
+    )
+    with _Signals(options.signals):
+        for attempt in range(options.max_restarts + 1):
+            shape = {"gpus": options.per_node}
+            procs = hosts.spawn_procs(shape, name="workers", bootstrap_command=command)
+            if logs or options.shown_ranks is not None:
+                _route_output(procs._target.id, options, Path(logs, f"attempt_{attempt}"))
+            try:
+                try:
+                    _run_ranks(procs, options, attempt)
+                    procs.stop(timeout=_FOR_EXIT_HANDLERS).get()
+                    return 0
+                except (ActorError, SupervisionError) as error:
+                    _tell(error)
+                    _end(procs, signal.SIGTERM, options.shutdown_timeout)
+            except (_Signalled, KeyboardInterrupt) as signalled:
+                number: int = getattr(signalled, "number", signal.SIGINT)
+                _end(procs, number, options.shutdown_timeout)
+                return 128 + number
     return 1
 
 
 def _run_ranks(procs: ProcMesh, options: Options, attempt: int) -> None:
     ranks = procs.spawn("ranks", Rank, options, attempt)
-    port = options.master_port or ranks.slice(gpus=0).get_host_port.call_one().get()[1]
-    exits = ranks.main._request((options.master_addr, port, options.program), {}, _Exits)
+    address, port = options.master_addr, options.master_port
+    if not (address and port):
+        found = ranks.slice(**dict.fromkeys(procs.sizes, 0)).find_master.call_one().get()
+        address, port = address or found[0], port or found[1]
+    exits = ranks.main._request((address, port, options.program), {}, _Exits)
     Future(exits, ranks.main._callee.check).get()
-
-
-@contextlib.contextmanager
-def _raising_at(signals: list[signal.Signals]) -> Iterator[None]:
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGTERM:
-            hooks.run("terminating")
-        raise KeyboardInterrupt if number == signal.SIGINT else _Signalled(number)
-
-    before = {number: signal.signal(number, handle) for number in signals}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _end(procs: ProcMesh, number: int, patience: float) -> None:
     """Signals the ranks that still run, and kills those that have not left in time."""
     target = procs._target
-    found = [each for host in services.ask_agents(target, "procs", {}) for each in host.value or ()]
+    is_local = "hosts" not in procs.sizes
+    answers = services.ask_agents(target, "procs", {}) if is_local else []
     stopping = procs.stop(timeout=patience)
     with contextlib.suppress(TimeoutError):
         stopping.get(0)  # Begun first, so that these deaths are no failures.
     connection.current().ask_agent("meshes")  # By its answer, the agent has heard of the stop.
-    for proc in found:
+    for proc in (proc for host in answers for proc in host.value or ()):
         if proc["pid"] and not proc["exit"]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(proc["pid"], number)
+    if not is_local:
+        services.tell(target, os.killpg, 0, number, lane="signals")  # Each signals its own group.
     try:
         stopping.get()
     except KeyboardInterrupt:
@@ -180,13 +236,16 @@ def _route_output(mesh: int, options: Options, folder: Path) -> None:
     """Writes the files that --redirects and --tee ask for, laid out as torchrun's are."""
 
     def write(rank: int, stream: int, text: bytes) -> bytes:
-        teed = options.tee.get(rank, 0) & stream
-        redirected = options.redirects.get(rank, 0) & stream
+        local = rank % options.per_node
+        teed, redirected = (
+            streams.get(local, streams.get(EVERY_RANK, 0)) & stream
+            for streams in (options.tee, options.redirects)
+        )
         if teed or redirected:
             (folder / str(rank)).mkdir(parents=True, exist_ok=True)
             with open(folder / str(rank) / ("stdout.log", "stderr.log")[stream - 1], "ab") as file:
                 file.write(text)
-        if options.shown_ranks is not None and rank not in options.shown_ranks:
+        if options.shown_ranks is not None and local not in options.shown_ranks:
             return b""
         if teed:
             prefix = f"[{options.role}{rank}]:".encode()

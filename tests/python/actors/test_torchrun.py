@@ -109,7 +109,8 @@ def test_two_nodes_train_together(tmp_path, port):
         )
         for node in range(2)
     ]
-    assert [node.communicate(timeout=240)[0] for node in nodes] == ["0 2 14\n", "1 2 14\n"]
+    shown = [sorted(node.communicate(timeout=240)[0].splitlines()) for node in nodes]
+    assert shown == [["0 2 14", "1 2 14"], []]
     assert [node.returncode for node in nodes] == [0, 0]
 
 
@@ -311,6 +312,14 @@ def test_a_script_that_python_cannot_decode_is_named(tmp_path):
         ("--nproc_per_node=two a.py", "not 'two'"),
         ("--nnodes 1:4 a.py", "elastic range"),
         ("--nnodes 2 a.py", "--node-rank"),
+        ("--hosts a:8,b:4 a.py", "a has 8 and b has 4"),
+        ("--hosts a --nnodes 2 a.py", "the list has only 1"),
+        ("--hostfile missing a.py", "No such file or directory: 'missing'"),
+        ("--launcher ray --hosts a a.py", "ssh, and no other"),
+        ("--launcher slurm -o partition a.py", "NAME=VALUE"),
+        ("--launcher slurm --node-rank 0 a.py", "drop --node-rank"),
+        ("--sync-workspace a.py", "needs --launcher"),
+        ("--output log a.py", "is for --detach"),
         ("--tee 4 a.py", "--tee takes"),
         ("--signals-to-handle SIGKILL a.py", "not 'SIGKILL'"),
         ("--standalone missing.py", "there is no file missing.py"),

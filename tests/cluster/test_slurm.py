@@ -1,0 +1,231 @@
+"""Against a real slurmctld and two slurmd, with a private configuration."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from daemons import (
+    MEETING,
+    MET,
+    Daemons,
+    all_end,
+    ask,
+    commands_with_the_key,
+    free_port,
+    is_listening,
+    program,
+    run,
+    until,
+    write,
+)
+from kernel_client import Kernel
+from viceroy.job import JobError, SlurmJob
+
+LOOPBACK = {"bind_to": "127.0.0.1", "monarch_port": 0}
+FLAGS = ["--launcher=slurm", "-o", "bind_to=127.0.0.1", "-o", "monarch_port=0"]
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def queue():
+    return slurm("squeue", "-h", "-o%i").split()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    munged, slurmctld, slurmd, _ = map(program, ("munged", "slurmctld", "slurmd", "sbatch"))
+    if os.getuid() != 0:
+        pytest.skip("slurmd needs root")
+    with Daemons() as daemons, pytest.MonkeyPatch.context() as patch:
+        folder, host, port = daemons.folder, socket.gethostname().partition(".")[0], free_port()
+        (folder / "munge.key").touch(0o600)
+        (folder / "munge.key").write_bytes(os.urandom(128))
+        node = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000"
+        settings = f"""\
+            ClusterName=test
+            SlurmctldHost={host}(127.0.0.1)
+            SlurmctldPort={port}
+            CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+            AuthInfo=socket={folder}/munge.socket
+            StateSaveLocation={folder}
+            SlurmctldPidFile={folder}/controller.pid
+            SlurmdPidFile={folder}/%n.pid
+            SlurmdSpoolDir={folder}/%n
+            SlurmdParameters=config_overrides
+            ProctrackType=proctrack/linuxproc
+            SelectType=select/cons_tres
+            SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+            MailProg=/bin/true
+            ReturnToService=2
+            NodeName=n1 {node} Port={free_port()}
+            NodeName=n2 {node} Port={free_port()}
+            PartitionName=main Nodes=n[1-2] Default=YES
+            PartitionName=closed Nodes=n[1-2] State=DOWN
+        """
+        patch.setenv("SLURM_CONF", str(write(folder / "slurm.conf", settings)))
+        files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        daemons.start(munged, "-Ff", *(f"--{k}={folder}/munge.{v}" for k, v in files.items()))
+        daemons.until((folder / "munge.socket").exists)
+        daemons.start(slurmctld, "-D")
+        daemons.until(lambda: is_listening(port))
+        for name in ("n1", "n2"):
+            (folder / name).mkdir()
+            daemons.start(slurmd, "-D", "-N", name)
+        daemons.until(lambda: slurm("sinfo", "-h", "-pmain", "-o%D %t") == "2 idle")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def clean_queue(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    for job in queue():
+        slurm("scancel", job)
+    until(lambda: not queue(), "an empty queue")
+
+
+def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path):
+    job = SlurmJob({"a": 1, "b": 1}, slurm_args=["--comment mine"], time_limit="5", **LOOPBACK)
+    state = job.state()
+    node = "os.environ['SLURMD_NODENAME']"
+    assert ask(state.a, node) + ask(state.b, node) == ["n1", "n2"]
+    assert slurm("squeue", "-h", "-o%i %l %k") == f"{job.job_id} 5:00 mine"
+    assert commands_with_the_key() == []
+    agents = ask(state.a, "os.getppid()") + ask(state.b, "os.getppid()")
+
+    # A lost agent does not cost the place in the queue.
+    number = job.job_id
+    os.kill(agents[1], signal.SIGKILL)
+    until(lambda: state.b.initialized.exception())
+    assert ask(job.state().b, node) == ["n2"]
+    assert job.job_id == number
+
+    job.kill()
+    until(lambda: not queue())
+    all_end(agents)
+    assert list((tmp_path / ".monarch").iterdir()) == []
+
+
+def test_a_kernel_shows_why_it_waits_and_finds_its_allocation_after_a_restart(tmp_path):
+    ask_for_it = f"""
+import os, viceroy.views.progress
+from monarch.actor import Actor, endpoint
+from monarch.job import SlurmJob
+class Worker(Actor):
+    @endpoint
+    def pid(self): return os.getpid()
+viceroy.views.progress.SHOWN_AFTER = 0
+job = SlurmJob({{"gpus": 2}}, slurm_args=["--hold"], **{LOOPBACK})
+hosts = job.state().gpus
+print(job.job_id, *hosts.spawn_procs().spawn("workers", Worker).pid.call().get().values())
+"""
+    with Kernel(cwd=tmp_path) as kernel:
+        cell = kernel.start(ask_for_it)
+        kernel.wait_until(lambda: "PENDING (JobHeld" in str(cell.displays))
+        assert "0 of 2 hosts ready" in cell.displays[0]["text/html"]
+        kernel.interrupt()
+        assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
+        [number] = queue()
+        slurm("scontrol", "release", number)
+        first, *old = kernel.run(ask_for_it).stdout.split()
+        os.killpg(kernel.pid, signal.SIGKILL)
+        kernel.manager.shutdown_kernel(now=True)
+    with Kernel(cwd=tmp_path) as kernel:
+        second, *new = kernel.run(ask_for_it).stdout.split()
+        assert [first, second, len(new)] == [number, number, 2]
+        assert not any(os.path.exists(f"/proc/{pid}") for pid in old)
+        kernel.run("hosts.shutdown().get()")
+        until(lambda: not queue())
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({"partition": "nowhere"}, "Invalid partition name specified"),
+        ({"mem": "9T"}, "Memory specification can not be satisfied"),
+        ({"partition": "closed", "job_start_timeout": 3}, r"not ready in 3 s: PENDING \("),
+        ({"python_exe": "/no/python"}, "/no/python: No such file"),
+    ],
+)
+def test_a_failure_has_slurms_reason_and_holds_nothing(options, told):
+    job = SlurmJob({"hosts": 2}, **options, **LOOPBACK)
+    with pytest.raises(JobError, match=told):
+        job.state()
+    assert not job.active
+    until(lambda: not queue())
+
+
+def test_a_busy_scheduler_is_asked_again(tmp_path, monkeypatch):
+    script = f"""\
+        #!/bin/sh
+        mkdir {tmp_path}/failed 2>/dev/null || exec {program("squeue")} "$@"
+        echo "squeue: error: Socket timed out on send/recv operation" >&2
+        exit 1
+    """
+    write(tmp_path / "bin" / "squeue", script).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("SQUEUE_PARTITION", "closed")
+    job = SlurmJob({"hosts": 1}, **LOOPBACK)
+    assert len(job.state().hosts) == 1 and (tmp_path / "failed").exists()
+    monkeypatch.delenv("SQUEUE_PARTITION")
+    job.kill()
+
+
+def test_a_job_cancelled_in_the_queue_says_so():
+    job = SlurmJob({"hosts": 2}, partition="closed")
+    job.apply()
+    slurm("scancel", job.job_id)
+    with pytest.raises(JobError, match=r"Slurm job \d+ has ended: CANCELLED"):
+        job._state()
+    job.kill()
+
+
+def test_the_current_allocation_is_used_and_left_in_place(tmp_path):
+    write(tmp_path / "train.py", MEETING)
+    viceroy = f"{sys.executable} -m viceroy run {' '.join(FLAGS)} --nproc-per-node 2 train.py"
+    script = f"{viceroy} && squeue -h -o%T"
+    slurm("sbatch", "-N2", "--ntasks-per-node=2", "-oout", f"--wrap={script}")
+    until(lambda: not queue())
+    assert (tmp_path / "out").read_text() == MET + "RUNNING\n"
+    with pytest.raises(JobError, match="in no Slurm allocation"):
+        SlurmJob.current()
+
+
+def test_a_torchrun_script_gets_an_allocation_of_its_own(tmp_path):
+    write(tmp_path / "train.py", MEETING)
+    done = run(*FLAGS, "--nnodes=2", "--nproc-per-node=2", "train.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, MET, "")
+    until(lambda: not queue())
+
+
+def test_an_sbatch_script_with_torchruns_flags_has_one_controller(tmp_path):
+    count = "if rank == 0: print(len(targets.resolve('ranks')[0].ranks), 'ranks')"
+    write(tmp_path / "train.py", f"{MEETING}\nfrom viceroy._runtime import targets\n{count}")
+    script = f"""\
+        #!/bin/sh
+        #SBATCH --nodes=2 --ntasks-per-node=1 --output=out
+        srun {sys.executable} -m viceroy run --nnodes $SLURM_NNODES --nproc_per_node 2 \\
+          --rdzv_id $SLURM_JOB_ID --rdzv_backend c10d --rdzv_endpoint localhost:{free_port()} \\
+          train.py
+        echo exit $?
+    """
+    slurm("sbatch", write(tmp_path / "job.sh", script))
+    until(lambda: not queue())
+    assert (tmp_path / "out").read_text() == MET + "4 ranks\nexit 0\n"
+
+
+def test_a_client_script_runs_in_the_allocation(tmp_path):
+    source = f"""
+        from monarch.job import SlurmJob
+        print(SlurmJob({{"hosts": 2}}, **{LOOPBACK}).state().hosts.initialized.get())
+    """
+    job = SlurmJob({"hosts": 2}, log_dir=tmp_path / "logs")
+    job.apply(client_script=str(write(tmp_path / "client.py", source)))
+    until(lambda: not queue())
+    assert (tmp_path / "logs" / f"slurm-{job.job_id}.out").read_text().startswith("True\n")

@@ -1,0 +1,158 @@
+"""Against a real sshd, with private keys. Its logins do not see the folder `sshd.hidden`."""
+
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from daemons import (
+    MEETING,
+    MET,
+    TIMEOUT,
+    Daemons,
+    all_end,
+    ask,
+    commands_with_the_key,
+    free_port,
+    is_listening,
+    needs_namespaces,
+    program,
+    run,
+    write,
+)
+from viceroy import debug
+from viceroy.actor import Actor, endpoint
+from viceroy.job import JobError, SSHJob
+
+
+@pytest.fixture(scope="module")
+def sshd():
+    server, _, keygen = map(program, ("sshd", "ssh", "ssh-keygen"))
+    needs_namespaces()
+    with Daemons() as daemons:
+        folder, port = daemons.folder, free_port()
+        for name in ("host", "user", "stranger"):
+            subprocess.run([keygen, "-q", "-ted25519", "-N", "", "-f", folder / name], check=True)
+        server_settings = f"""
+            ListenAddress 127.0.0.1:{port}
+            HostKey {folder}/host
+            AuthorizedKeysFile {folder}/user.pub
+            PidFile none
+            StrictModes no
+            SetEnv HOME={folder}
+        """
+        client_settings = f"""
+            Host refusing
+              Port {free_port()}
+            Host foreign
+              IdentityFile {folder}/stranger
+            Host !foreign *
+              IdentityFile {folder}/user
+            Host *
+              HostName 127.0.0.1
+              Port {port}
+              HostKeyAlias test
+              IdentitiesOnly yes
+              KexAlgorithms curve25519-sha256
+              UserKnownHostsFile {folder}/known
+        """
+        write(folder / "known", f"test {(folder / 'host.pub').read_text()}")
+        (folder / "hidden").mkdir()
+        mounts = f"mount -t tmpfs none {folder}/hidden && mount -t tmpfs none /run"
+        start = f"exec {server} -De -f {write(folder / 'sshd_config', server_settings)}"
+        daemons.start("unshare", "--mount", "sh", "-c", f"{mounts} && mkdir /run/sshd && {start}")
+        daemons.until(lambda: is_listening(port))
+        arguments = ["-F", str(write(folder / "ssh_config", client_settings))]
+        yield SimpleNamespace(arguments=arguments, hidden=folder / "hidden")
+
+
+def job_on(sshd, hosts, **options):
+    job = SSHJob(ssh_args=sshd.arguments, bind_to="127.0.0.1", **{"monarch_port": 0} | options)
+    job.add_mesh("hosts", hosts)
+    return job
+
+
+@pytest.fixture(scope="module")
+def hosts(sshd):
+    job = job_on(sshd, ["one", "two"], monarch_port=free_port())  # The second takes the next.
+    yield job.state(cached_path=None).hosts
+    agents = ask(job.state(cached_path=None).hosts, "os.getppid()")
+    job.kill()
+    all_end(agents)
+
+
+def test_agents_get_the_key_through_ssh_alone(hosts):
+    assert len(set(ask(hosts, "os.environ['SSH_CONNECTION']"))) == 2
+    assert ask(hosts, "[name for name in os.environ if 'VICEROY_KEY' in name]") == [[], []]
+    assert commands_with_the_key() == []
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "told"),
+    [
+        ("refusing", {}, "no agent on refusing: ssh: connect .* Connection refused"),
+        ("foreign", {}, "no agent on foreign: .*Permission denied"),
+        ("two", {"python_exe": "~/no such/python"}, "no such/python: not found"),
+    ],
+)
+def test_a_failure_has_sshs_reason(sshd, host, options, told):
+    job = job_on(sshd, [host], **options)
+    with pytest.raises(JobError, match=told):
+        job.state(cached_path=None)
+    assert not job.active
+
+
+def test_the_working_directory_arrives_under_its_own_path(sshd, hosts, monkeypatch):
+    project = write(sshd.hidden / "my project" / "model.py", "SIZE = 1").parent
+    monkeypatch.chdir(project)
+    assert ask(hosts, f"os.path.exists('{project}')") == [False, False]
+    hosts.sync_workspace().get(TIMEOUT)
+    assert ask(hosts, "os.getcwd(), __import__('model').SIZE") == [(str(project), 1)] * 2
+    write(project / "model.py", "SIZE = 2")
+    hosts.sync_workspace().get(TIMEOUT)
+    assert ask(hosts, "__import__('model').SIZE") == [2, 2]
+
+
+class Stepper(Actor):
+    @endpoint
+    def step(self):
+        import steps
+
+        return steps.step(), os.getcwd()
+
+
+def test_a_hosts_own_folder_of_that_path_is_left_alone(sshd, hosts, monkeypatch):
+    source = write(sshd.hidden / "both" / "steps.py", "def step():\n    return 'new'\n")
+    theirs = f"Path('{source}').write_text('def step(): return 0')"
+    ask(hosts.slice(hosts=0), f"os.mkdir('{source.parent}'), {theirs}")
+    monkeypatch.chdir(source.parent)
+    monkeypatch.syspath_prepend(source.parent)
+    hosts.sync_workspace().get(TIMEOUT)
+
+    procs = hosts.slice(hosts=0).spawn_procs(bootstrap=int)
+    stepper = procs.spawn("stepper", Stepper)
+    point = debug.break_at(stepper, f"{source}:2")
+    pending = stepper.step.call_one()
+    stopped = debug.wait(count=1, timeout=TIMEOUT)
+    point.remove()
+    stopped.resume()
+    value, directory = pending.get(TIMEOUT)
+    procs.stop().get(TIMEOUT)
+    assert value == "new"
+    assert directory.startswith(f"{os.environ['XDG_CACHE_HOME']}/viceroy/workspaces/")
+    assert ask(hosts, f"Path('{source}').read_text()") == ["def step(): return 0"] * 2
+
+
+def test_a_torchrun_script_runs_on_the_hosts_of_a_file(sshd):
+    project = sshd.hidden / "torchrun"
+    write(project / "meeting.py", MEETING)
+    write(project / "train.py", "import os, meeting\nassert os.environ['TOKEN'] == 'a b'")
+    write(project / "hostfile", "one slots=2\ntwo slots=2\n")
+    options = [f"ssh_args={' '.join(sshd.arguments)}", "bind_to=127.0.0.1", "monarch_port=0"]
+    flags = ["--hostfile=hostfile", "--env=TOKEN=a b", *(f"-o{each}" for each in options)]
+    done = run(*flags, "train.py", cwd=project)
+    assert done.returncode == 1
+    assert "has no train.py; --sync-workspace" in done.stderr
+    done = run(*flags, "--sync-workspace", "train.py", cwd=project)
+    assert (done.returncode, done.stdout, done.stderr) == (0, MET, "")
