@@ -8,7 +8,7 @@ from typing import Any
 
 from viceroy._runtime import connection, services
 from viceroy._runtime.targets import CONTROLLER
-from viceroy.debug import host
+from viceroy.debug import host, visits
 from viceroy.debug.engine import Json
 from viceroy.debug.host import Address
 
@@ -16,6 +16,9 @@ from viceroy.debug.host import Address
 _SLICE = 0.1
 _SILENCE = 60.0
 _INTERRUPT_GRACE = 10.0
+
+#: In a guest that `visits.begin` has introduced, the name of its visit.
+visit: str | None = None
 
 
 def call(method: str, *args: Any) -> Any:
@@ -25,7 +28,8 @@ def call(method: str, *args: Any) -> Any:
         return host.call(method, *args)
     # The ranks' events come on the debug lane, so nothing may wait there.
     lane = "debug" if method == "add_mesh" else "debug clients"
-    answers = services.gather_on(CONTROLLER, _call, method, *args, timeout=_SILENCE, lane=lane)
+    request = (_call, visit, method, *args)
+    answers = services.gather_on(CONTROLLER, *request, timeout=_SILENCE, lane=lane)
     if not answers:
         raise TimeoutError(
             f"the controller has not answered in {_SILENCE:.0f} s; native code may hold its GIL"
@@ -38,9 +42,9 @@ def call(method: str, *args: Any) -> Any:
     return value
 
 
-def _call(method: str, *args: Any) -> tuple[Any, ValueError | None]:
+def _call(visit: str | None, method: str, *args: Any) -> tuple[Any, ValueError | None]:
     try:
-        return host.call(method, *args), None
+        return (visits.call(visit, method, *args) if visit else host.call(method, *args)), None
     except ValueError as refusal:
         return None, refusal
 
