@@ -75,6 +75,9 @@ class Cluster {
   wire::HostId reserve(const std::vector<std::string>& addresses);
   void admit(wire::HostId first, const std::vector<Member>& members);
   bool joining(wire::HostId host) const { return joining_.contains(host); }
+  void bid_farewell(wire::HostId host, const std::string& why) {
+    fabric_.bid_farewell({host}, why);
+  }
   std::function<void()> on_tick = [] {};
 
  private:

@@ -182,10 +182,12 @@ void Recruiter::judge() {
       expired.emplace_back(host, watch.timeout);
     else if (cluster_.silence(host) >= suspicious && !watch.checking)
       check(host);
-  for (const auto& [host, timeout] : expired)
+  for (const auto& [host, timeout] : expired) {
+    cluster_.bid_farewell(host, "its controller gave it up");  // It may only be frozen.
     cluster_.mark_lost(
         host, std::format("its host {} did not answer for {:g} s", cluster_.member(host).label(),
                           Seconds(timeout * tick).count()));
+  }
 }
 
 void Recruiter::check(HostId host) {
