@@ -18,7 +18,7 @@ import psutil
 
 import viceroy.actor
 from viceroy import debug
-from viceroy._runtime import connection, hosts, services, targets
+from viceroy._runtime import connection, services, targets
 from viceroy.actor import Actor, endpoint
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -105,7 +105,8 @@ def end(machines: list[namespaces.Host]) -> None:
 
 def bare_round_trip(machine: namespaces.Host) -> float:
     """The peer: a byte to another host and back, between two Python processes on plain TCP."""
-    echo = "import socket; s = socket.create_connection(('10.77.0.1', 7))\nwhile s.recv(1): s.send(b'.')"
+    echo = "import socket; s = socket.create_connection(('10.77.0.1', 7))\n"
+    echo += "while s.recv(1): s.send(b'.')"
     with (
         socket.create_server(("10.77.0.1", 7)) as server,
         subprocess.Popen([*machine.prefix, sys.executable, "-c", echo]),
@@ -126,11 +127,8 @@ def hops(machines: list[namespaces.Host]) -> None:
     ]
     bare = bare_round_trip(machines[0])
     hop = times[1] - times[0]
-    print(
-        f"Round trip to a first-level host {times[0] * 1e3:.3f} ms, to a second {times[1] * 1e3:.3f}"
-    )
+    print(f"Round trip to the first level {times[0] * 1e3:.3f} ms, the second {times[1] * 1e3:.3f}")
     print(f"One more hop, there and back: {hop * 1e3:.3f} ms, {hop / bare:.1f}x bare TCP's")
-    print(f"The roster has {len(str(hosts.roster())) // 9} bytes a host")
     silent = seconds_to_hear(mesh.slice(hosts=0), machines[0].cut)
     machines[0].mend()
     print(f"A silent host is reported after {silent:.2f} s, with host_timeout at {HOST_TIMEOUT} s")
