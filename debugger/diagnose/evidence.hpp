@@ -21,7 +21,7 @@ enum class Doing : std::uint8_t {
   pacing,   // It sleeps in a loop that has an end of its own.
   polling,  // It is in a loop that only waits for something outside it.
   locking,
-  loading,  // It waits for a DataLoader's workers.
+  loading,  // It waits for a DataLoader's workers, or for a compiler.
 };
 
 struct Frame {

@@ -43,6 +43,8 @@ class Tables:
             context = source.context_of(text, line)
         elif file.endswith("/data/dataloader.py") and function.endswith("_try_get_data"):
             context = source.Context(doing="loading")
+        elif file.endswith(("/_inductor/codecache.py", "/_inductor/cpp_builder.py")):
+            context = source.Context(doing="loading")  # torch.compile, waiting for its compiler.
         code = frame.source.partition("  #")[0]
         return dataclasses.asdict(context) | {
             "place": frame.place,

@@ -229,14 +229,16 @@ class Ledger(Subscriber):
 
     @never_compiled
     def _on_caught(self, code: CodeType, _: int, error: BaseException) -> None:
-        with contextlib.suppress(RecursionError):
-            if owner_of(code.co_filename) is not Owner.USER or isinstance(error, _CONTROL_FLOW):
+        try:  # A step of torch's catches dozens, so those must cost next to nothing.
+            if isinstance(error, _CONTROL_FLOW) or owner_of(code.co_filename) is not Owner.USER:
                 return
             site = self._sites.of_traceback(error.__traceback__)
             # One exception is handled again by each `with` and `finally` that it passes.
             if isinstance(error, Exception) and self._last_caught != (id(error), site):
                 self._last_caught = (id(error), site)
                 self._rings["errors"].add("caught", native.FINISHED, site, _summarize(error))
+        except RecursionError:
+            pass
 
 
 def _summarize(error: BaseException) -> bytes:
