@@ -1,6 +1,7 @@
 #include "trace/log.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,6 +21,7 @@ constexpr std::uint64_t page = 4096;
 constexpr std::uint64_t largest_step = 16 << 20;
 /// From this size a write() beats faulting in the mapping's pages, and adds nothing to the RSS.
 constexpr std::size_t write_through = 32 << 10;
+constexpr std::uint64_t smallest_spare = 256 << 10;
 constexpr std::string_view extension = ".segment";
 
 using SegmentName = std::pair<std::uint32_t, std::size_t>;  // Its part, and its index there.
@@ -65,14 +67,17 @@ std::set<SegmentName> list_segments(const fs::path& directory) {
 
 /// Nothing if the segment has been dropped. It has no records if it is still being made.
 std::optional<Segment> open_segment(const fs::path& directory, SegmentName name) {
-  const os::Fd file(::open(segment_path(directory, name).c_str(), O_RDONLY | O_CLOEXEC));
+  os::Fd file(::open(segment_path(directory, name).c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && errno == ENOENT) return std::nullopt;
+  if (file && ::flock(file.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return std::nullopt;
   struct stat status{};
   os::check(file ? ::fstat(file.get(), &status) : -1, "cannot read the recorder's log");
   const auto size = static_cast<std::size_t>(status.st_size);
   Segment segment{.part = name.first};
   if (size < word_size) return segment;
   segment.mapping = os::Mapping(file, size, os::Mapping::Access::read);
+  segment.file = std::move(file);
   const std::uint64_t length = committed(segment.mapping).load(std::memory_order_acquire);
   if (length > size - word_size) return std::nullopt;
   segment.records = {segment.mapping.data() + word_size, length};
@@ -104,16 +109,20 @@ void Log::append_to(Cursor& cursor, std::uint8_t kind, Fields fields) {
 void Log::grow(Cursor& cursor, std::uint64_t needed) {
   const std::uint64_t step =
       std::min({std::max(cursor.written, cursor.expected), largest_step, limits_.budget / 32});
-  const std::uint64_t size = (std::max(step, needed + word_size) + page - 1) / page * page;
-  if (&cursor != &preamble_) check_limits(size);
-
   auto& sizes = segment_sizes_[cursor.part];
   const fs::path path = segment_path(directory_, {cursor.part, sizes.size()});
-  os::Fd file = os::Fd::open(path, O_RDWR | O_CREAT | O_TRUNC);
-  if (const int code = ::posix_fallocate(file.get(), 0, static_cast<off_t>(size))) {
-    ::unlink(path.c_str());
-    throw std::system_error(code, std::generic_category(),
-                            "cannot reserve space in " + directory_.string());
+  std::uint64_t size = needed + word_size;
+  os::Fd file = &cursor == &preamble_ ? os::Fd() : take_spare(path, size);
+  if (!file) {
+    // With a little over, so that the next checkpoint fits where this one was.
+    size = (std::max(step, size + size / 256) + page - 1) / page * page;
+    if (&cursor != &preamble_) check_limits(size);
+    file = os::Fd::open(path, O_RDWR | O_CREAT | O_TRUNC);
+    if (const int code = ::posix_fallocate(file.get(), 0, static_cast<off_t>(size))) {
+      ::unlink(path.c_str());
+      throw std::system_error(code, std::generic_category(),
+                              "cannot reserve space in " + directory_.string());
+    }
   }
   cursor.mapping = os::Mapping(file, size, os::Mapping::Access::write);
   cursor.file = std::move(file);
@@ -122,12 +131,42 @@ void Log::grow(Cursor& cursor, std::uint64_t needed) {
   reserved_ += size;
 }
 
+os::Fd Log::take_spare(const fs::path& path, std::uint64_t& size) {
+  const auto found = spares_.lower_bound(size);
+  if (found == spares_.end()) return {};
+  const auto spare = spares_.extract(found);
+  os::Fd file(::open(spare.mapped().c_str(), O_RDWR | O_CLOEXEC));
+  const std::uint64_t no_records = 0;
+  // The lock fails while a trace is being saved from the file.
+  if (!file || ::flock(file.get(), LOCK_EX | LOCK_NB) != 0 ||
+      ::pwrite(file.get(), &no_records, word_size, 0) != word_size ||
+      ::flock(file.get(), LOCK_UN) != 0 || ::rename(spare.mapped().c_str(), path.c_str()) != 0) {
+    ::unlink(spare.mapped().c_str());
+    return {};
+  }
+  size = spare.key();
+  return file;
+}
+
+void Log::drop_spares() {
+  for (const auto& [size, path] : spares_) ::unlink(path.c_str());
+  spares_.clear();
+}
+
 void Log::check_limits(std::uint64_t more) {
   const std::uint64_t wanted = reserved_ + more;
+  std::uint64_t spare = 0;
+  for (const auto& [size, path] : spares_) spare += size;
+  // Spares never take the log past a size at which it has been checked.
+  const bool has_quota = limits_.host_quota != Limits::none;
+  while (spare > 0 && wanted + spare > (has_quota ? cleared_ : limits_.budget)) {
+    const auto smallest = spares_.extract(spares_.begin());
+    ::unlink(smallest.mapped().c_str());
+    spare -= smallest.key();
+  }
   if (wanted > limits_.budget) throw OverLimit("budget");
   // Adding up the host's logs is slow, so it is done only at each new peak, and not for small logs.
-  if (limits_.host_quota == Limits::none || wanted <= std::max<std::uint64_t>(cleared_, 1 << 20))
-    return;
+  if (!has_quota || wanted <= std::max<std::uint64_t>(cleared_, 1 << 20)) return;
   if (size_of_logs_under(limits_.host_directory) + more > limits_.host_quota)
     throw OverLimit("host_quota");
   cleared_ = wanted;
@@ -138,13 +177,24 @@ std::uint32_t Log::begin_part() {
   return current_.part;
 }
 
-void Log::drop_part(std::uint32_t part) {
+void Log::drop_part(std::uint32_t part) { remove_part(part, false); }
+
+void Log::retire_part(std::uint32_t part) { remove_part(part, true); }
+
+void Log::remove_part(std::uint32_t part, bool keep_spares) {
+  drop_spares();
   const auto found = segment_sizes_.find(part);
   if (found == segment_sizes_.end() || part == 0 || part == current_.part) return;
   // The first segment goes first: a reader takes a part without it for a dropped one.
   for (std::size_t index = 0; index < found->second.size(); ++index) {
-    ::unlink(segment_path(directory_, {part, index}).c_str());
-    reserved_ -= found->second[index];
+    const std::uint64_t size = found->second[index];
+    const fs::path path = segment_path(directory_, {part, index});
+    const fs::path spare = directory_ / ("spare-" + path.filename().string());
+    if (keep_spares && size >= smallest_spare && ::rename(path.c_str(), spare.c_str()) == 0)
+      spares_.emplace(size, spare);
+    else
+      ::unlink(path.c_str());
+    reserved_ -= size;
   }
   segment_sizes_.erase(found);
 }

@@ -48,11 +48,14 @@ class Log {
   void append_to_preamble(std::uint8_t kind, Fields fields) { append_to(preamble_, kind, fields); }
   /// Ends the current part and returns the next one's number. The first part is 1.
   std::uint32_t begin_part();
-  /// Deletes a part other than the current one.
+  /// Deletes a part other than the current one, and what `retire_part` has kept.
   void drop_part(std::uint32_t part);
+  /// Like `drop_part`, but keeps its large files to be written again, within the limits. Writing
+  /// over pages that are in memory is several times faster than getting new ones and freeing these.
+  void retire_part(std::uint32_t part);
 
   Position position() const { return {current_.part, current_.written}; }
-  /// Bytes of disk held.
+  /// Bytes of disk held by the parts.
   std::uint64_t reserved() const { return reserved_; }
 
  private:
@@ -69,12 +72,17 @@ class Log {
   void append_to(Cursor& cursor, std::uint8_t kind, Fields fields);
   void grow(Cursor& cursor, std::uint64_t needed);
   void check_limits(std::uint64_t more);
+  void remove_part(std::uint32_t part, bool keep_spares);
+  void drop_spares();
+  /// Moves a spare of at least `size` bytes to `path`, and sets `size`. Closed if there is none.
+  os::Fd take_spare(const std::filesystem::path& path, std::uint64_t& size);
 
   std::filesystem::path directory_;
   Limits limits_;
   Cursor preamble_;
   Cursor current_{.part = 1};
   std::map<std::uint32_t, std::vector<std::uint64_t>> segment_sizes_;  // By part.
+  std::multimap<std::uint64_t, std::filesystem::path> spares_;         // By size.
   std::uint64_t reserved_ = 0;
   std::uint64_t cleared_ = 0;  // The size that the host's quota last had room for.
 };
@@ -82,6 +90,7 @@ class Log {
 /// The records of one segment, as they stood when it was opened.
 struct Segment {
   std::uint32_t part = 0;  // 0 for the preamble.
+  os::Fd file;             // Its lock keeps the writer from using the file again.
   os::Mapping mapping;
   std::string_view records;
 };

@@ -10,6 +10,7 @@
 #include "trace/confine.hpp"
 #include "trace/file.hpp"
 #include "trace/log.hpp"
+#include "trace/summary.hpp"
 
 namespace py = pybind11;
 namespace fs = std::filesystem;
@@ -160,6 +161,7 @@ void bind(py::module_& module) {
       .def("append_to_preamble", append<&trace::Log::append_to_preamble>)
       .def("begin_part", &trace::Log::begin_part)
       .def("drop_part", &trace::Log::drop_part)
+      .def("retire_part", &trace::Log::retire_part)
       .def("part", [](const trace::Log& self) { return self.position().part; })
       .def("offset", [](const trace::Log& self) { return self.position().offset; })
       .def("reserved", &trace::Log::reserved);
@@ -183,6 +185,10 @@ void bind(py::module_& module) {
       "hash",
       [](py::handle data, std::uint64_t seed) { return trace::hash(Bytes(data).view(), seed); },
       py::arg("data"), py::arg("seed") = 0);
+  module.def("summarize_floats", [](std::uintptr_t address, std::size_t count) {
+    const auto [sum, norm, hash] = trace::summarize({reinterpret_cast<float*>(address), count});
+    return std::tuple(sum, norm, hash);
+  });
   module.def("memory_at", [](std::uintptr_t address, py::ssize_t size) {
     return py::memoryview::from_memory(reinterpret_cast<void*>(address), size);
   });

@@ -106,6 +106,9 @@ def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
     tensor = tensors.local(tensor)
     if not tensors.is_plain(tensor):
         return ("object", type(tensor).__name__)
+    if (count := tensor.numel()) <= most and _holds_floats_in_a_row(tensor):
+        summary = native.summarize_floats(tensor.data_ptr(), count)
+        return ("array", "float32", tuple(tensor.shape), *summary)
     flat = tensor.detach().reshape(-1)
     flat = (flat if len(flat) <= most else flat[:: len(flat) // most + 1].contiguous()).cpu()
     numbers = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
@@ -114,6 +117,20 @@ def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
     total, norm = numbers.sum().item(), math.sqrt(numbers.dot(numbers).item())
     dtype = str(tensor.dtype).removeprefix("torch.")
     return ("array", dtype, tuple(tensor.shape), total, norm, native.hash(tensors.Bytes(flat)))
+
+
+def of_first(tensor: Any, most: int) -> Digest:
+    """Of the first elements of a plain tensor."""
+    if not _holds_floats_in_a_row(tensor):
+        return of_tensor(tensor.detach().reshape(-1)[:most])
+    count = min(tensor.numel(), most)
+    return ("array", "float32", (count,), *native.summarize_floats(tensor.data_ptr(), count))
+
+
+def _holds_floats_in_a_row(tensor: Any) -> bool:
+    """Then no operator of torch's is needed, each of which costs 20 µs when the caches are cold."""
+    floats = tensor.dtype is sys.modules["torch"].float32
+    return floats and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
 
 
 def _of_array(array: Any) -> Digest:

@@ -38,6 +38,8 @@ from viceroy.replay.tensors import Bytes
 from viceroy.views import format_bytes
 
 _LOOK_EVERY = 40  # Messages, for a checkpoint that is due.
+# A look costs as much as an empty call, so messages that come this fast get fewer.
+_LOOK_EVERY_WHEN_BRISK, _BRISK_SECONDS = STRETCH // 2, 0.0005
 # What recording may take at a stretch, above its share. Large messages get little: they cost
 # several times more to write down than to deliver.
 _BURST_SECONDS = 5
@@ -103,6 +105,7 @@ class Recorder(Journal):
         self._software: dict[str, Any] = {}
         self._had_non_finite = False
         self._tasks_before: set[int] = set()
+        self._last_look = (0, 0.0)  # A message's index, and the time.
         self._note(
             viceroy=viceroy.__version__,
             actor=about,
@@ -233,7 +236,11 @@ class Recorder(Journal):
             self._keep_ambient()
         self._keep_message(message, (self._secrets.scrub(data), *buffers))
         attentive = self._settings.steps or self._secrets.values or writer.messages < _LOOK_EVERY
-        writer.until_message = 0 if attentive else writer.messages + _LOOK_EVERY
+        (index, then), self._last_look = self._last_look, (writer.messages, monotonic())
+        passed = writer.messages - index
+        brisk = passed >= _LOOK_EVERY and self._last_look[1] - then < passed * _BRISK_SECONDS
+        ahead = _LOOK_EVERY_WHEN_BRISK if brisk else _LOOK_EVERY
+        writer.until_message = 0 if attentive else writer.messages + ahead
         writer.until_offset = self._retention.offset_worth_a_look()
 
     @guarded

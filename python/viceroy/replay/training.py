@@ -93,9 +93,7 @@ def sample_of(optimizer: Any) -> digest.Digest:
     parameters = optimizer.param_groups[-1]["params"]
     if not parameters or not (weights := tensors.local(parameters[-1])).is_cpu:
         return None
-    return (
-        digest.of_tensor(weights.detach().reshape(-1)[:1024]) if tensors.is_plain(weights) else None
-    )
+    return digest.of_first(weights, 1024) if tensors.is_plain(weights) else None
 
 
 def signature(collective: Collective) -> str:

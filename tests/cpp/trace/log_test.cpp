@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -52,6 +53,33 @@ TEST_F(TraceLog, AnIdleLogHoldsOnePage) {
   Log log(root / "log", {});
   add(log, "constructor");
   EXPECT_EQ(log.reserved(), 4096);
+}
+
+TEST_F(TraceLog, WritesOverARetiredPartUnlessItIsBeingRead) {
+  const auto inode = [&](const char* name) {
+    struct stat status{};
+    return ::stat((root / "log" / name).c_str(), &status) == 0 ? status.st_ino : 0;
+  };
+  Log log(root / "log", {});
+  const std::string first(1 << 20, 'a');
+  const std::string second(1 << 19, 'b');
+  add(log, first);
+  const os::Fd held = os::Fd::open(root / "log/1-0.segment", O_RDONLY);  // So is its number.
+  const auto original = inode("1-0.segment");
+  log.retire_part(log.begin_part() - 1);
+  add(log, second);
+  EXPECT_EQ(inode("2-0.segment"), original);
+  EXPECT_TRUE(saved() == (Texts{"gap", second}));
+
+  const std::vector<Segment> read = read_log(root / "log");
+  log.retire_part(log.begin_part() - 1);
+  add(log, first);
+  EXPECT_NE(inode("3-0.segment"), original);
+  EXPECT_TRUE(read.at(0).records.ends_with(second));
+
+  log.retire_part(log.begin_part() - 1);
+  log.drop_part(3);
+  EXPECT_TRUE(fs::is_empty(root / "log"));
 }
 
 TEST_F(TraceLog, SavesThePreambleThenThePartsThatAreLeft) {
@@ -123,7 +151,7 @@ TEST_F(TraceLog, IsConsistentWhileItsWriterRunsAndAfterSigkill) {
     for (int count = 0;; ++count) {
       add(log, std::to_string(count));
       if (count % 5000 == 4999)
-        if (const std::uint32_t part = log.begin_part(); part > 3) log.drop_part(part - 2);
+        if (const std::uint32_t part = log.begin_part(); part > 3) log.retire_part(part - 2);
       if (count == 30'000) tell.write_all("!");
     }
   }

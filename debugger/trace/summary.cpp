@@ -1,0 +1,54 @@
+#include "trace/summary.hpp"
+
+#define XXH_STATIC_LINKING_ONLY  // For a state on the stack.
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace viceroy::trace {
+namespace {
+constexpr std::size_t kBlock = 2048;  // It stays in the first cache between adding and hashing.
+
+using Four [[gnu::vector_size(16)]] = float;
+
+/// Adds in eight separate lanes, which a compiler may not do unasked.
+void add_up(std::span<const float> block, double& sum, double& squares) {
+  Four low{}, high{}, low_squares{}, high_squares{};
+  std::size_t done = 0;
+  for (; done + 8 <= block.size(); done += 8) {
+    Four first{}, second{};
+    std::memcpy(&first, &block[done], sizeof first);
+    std::memcpy(&second, &block[done + 4], sizeof second);
+    low += first;
+    high += second;
+    low_squares += first * first;
+    high_squares += second * second;
+  }
+  for (int lane = 0; lane < 4; ++lane) {
+    sum += low[lane] + high[lane];
+    squares += low_squares[lane] + high_squares[lane];
+  }
+  for (const float number : block.subspan(done)) {
+    sum += number;
+    squares += number * number;
+  }
+}
+}  // namespace
+
+Summary summarize(std::span<const float> numbers) {
+  XXH3_state_t state;
+  XXH3_INITSTATE(&state);
+  XXH3_64bits_reset(&state);
+  double sum = 0;
+  double squares = 0;
+  while (!numbers.empty()) {
+    const auto block = numbers.first(std::min(kBlock, numbers.size()));
+    add_up(block, sum, squares);
+    XXH3_64bits_update(&state, block.data(), block.size_bytes());
+    numbers = numbers.subspan(block.size());
+  }
+  return {.sum = sum, .norm = std::sqrt(squares), .hash = XXH3_64bits_digest(&state)};
+}
+}  // namespace viceroy::trace
