@@ -28,6 +28,15 @@ _CONTAINERS = (list, tuple, deque, dict)
 _LARGEST_CONTAINER = 5000
 _MOST_OBJECTS = 200_000
 _DEEPEST_IN_LIBRARIES = 3
+#: Packages that run the training loop themselves. Their objects hold the program's state, and refer
+#: to each other and to things that do not pickle, so they are restored in place as own objects are.
+_FRAMEWORKS = (
+    "transformers.",
+    "accelerate.",
+    "lightning.",
+    "pytorch_lightning.",
+    "lightning_fabric.",
+)
 
 
 @dataclass(eq=False)
@@ -90,12 +99,16 @@ def role_of(value: Any) -> Role:
         or is_module(value)
         or is_torch(value, "optim", "Optimizer")
         or is_torch(value, "optim.lr_scheduler", "LRScheduler")
-        or (is_own_class(cls) and _keeps_all_in_its_dict(cls))
+        or ((is_own_class(cls) or is_of_a_framework(cls)) and _keeps_all_in_its_dict(cls))
     ):
         return Role.ATTRIBUTES
     if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
         return Role.STATE_DICT
     return Role.FOREIGN
+
+
+def is_of_a_framework(cls: type) -> bool:
+    return any(base.__module__.startswith(_FRAMEWORKS) for base in cls.__mro__)
 
 
 def _strides(tensor: Any) -> tuple[int, ...]:

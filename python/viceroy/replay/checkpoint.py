@@ -7,9 +7,10 @@ One pickle keeps objects shared that were shared. Writing one never communicates
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Buffer, Collection, Sequence
-from types import FrameType, FunctionType
-from typing import Any
+from types import FrameType, FunctionType, GeneratorType
+from typing import Any, NamedTuple
 
 from viceroy.replay import frames, peers, tensors, values
 from viceroy.replay.anchors import (
@@ -20,6 +21,7 @@ from viceroy.replay.anchors import (
     closure_of,
     is_data_source,
     is_module,
+    is_of_a_framework,
     is_torch,
     role_of,
 )
@@ -113,19 +115,29 @@ class _Pickler(values.Pickler):
         super().__init__()
         self._anchors, self._trial = anchors, trial
         self.lost: set[str] = set()
+        self.generators: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
         number, role = self._anchors.find(value) or (None, None)
         if tensors.is_tensor(value):
             return (int, ()) if self._trial else self._reduce_tensor(value, number)
+        if cls is GeneratorType:
+            self.generators.append(value)
         if number is not None and role is not Role.FOREIGN:
             return _anchor, (number,)
         if cls is FunctionType or issubclass(cls, type) or hasattr(cls, "_viceroy_reduce"):
             return super().reducer_override(value)
         if cls.__module__.startswith("viceroy.") and (handle := peers.reduce_handle(value)):
             return handle
-        if not self._will_pickle(value, role or role_of(value)):
+        if cls is weakref.ref and (found := self._anchors.find(value())):
+            if found[1] is not Role.FOREIGN:
+                return _weak_reference, (value(),)
+        role = role or role_of(value)
+        if role is Role.ATTRIBUTES and is_of_a_framework(cls) and not is_module(value):
+            # Its own way of pickling is for another process, and leaves out work in progress.
+            return _new_object, (cls,), attributes(value), None, None, _set_attributes
+        if not self._will_pickle(value, role):
             if self._trial:
                 raise _Unpicklable
             return (_anchor, (number,)) if number is not None else self._lose(value)
@@ -170,13 +182,21 @@ class _Pickler(values.Pickler):
         )
 
 
-def write(anchors: Anchors, running: list[FrameType]) -> tuple[bytes, Sequence[Buffer], set[str]]:
-    """The record's fields, and the kinds of object that were lost."""
+class Written(NamedTuple):
+    data: bytes
+    buffers: Sequence[Buffer]
+    #: The kinds of object that it could not hold.
+    lost: set[str]
+    #: Where its generators are suspended.
+    yields: set[frames.Position]
+
+
+def write(anchors: Anchors, running: list[FrameType]) -> Written:
     states = [(number, role, _state_of(value, role)) for number, role, value in anchors.alive()]
     kept = [(number, role.name, state) for number, role, state in states if state is not None]
     pickler = _Pickler(anchors)
     data, buffers = pickler.fields((kept, [frames.capture(frame) for frame in running]))
-    return data, buffers, pickler.lost
+    return Written(data, buffers, pickler.lost, frames.yields_of(pickler.generators))
 
 
 def structure(anchors: Anchors) -> Any:
@@ -215,6 +235,18 @@ def _anchor(number: int) -> Any:
 
 def _new_lock() -> Any:
     return threading.Lock()
+
+
+def _weak_reference(anchor: Any) -> Any:
+    return anchor if type(anchor) is Lost else weakref.ref(anchor)
+
+
+def _new_object(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _set_attributes(value: Any, state: dict[str, Any]) -> None:
+    attributes(value).update(state)
 
 
 def _set_frame(lost: Lost, frame: frames.FrameState) -> None:

@@ -8,13 +8,15 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CodeType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from viceroy._native import interpreter
 from viceroy.replay.owncode import is_machinery, outwards
+
+type Position = tuple[CodeType, int]
 
 _NO_FALL_THROUGH = {
     *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
@@ -73,7 +75,7 @@ def _settled_slots(code: CodeType) -> dict[int, tuple[int, int]]:
     return settled
 
 
-def position(frame: FrameType) -> tuple[CodeType, int] | None:
+def position(frame: FrameType) -> Position | None:
     """None if the frame is amid an instruction whose stack cannot be read."""
     found = _settled_slots(frame.f_code).get(frame.f_lasti)
     return found and (frame.f_code, found[0])
@@ -91,6 +93,12 @@ def suspended_frame(value: Any) -> FrameType | None:
     if isinstance(value, CoroutineType):
         return value.cr_frame if value.cr_suspended else None
     return None
+
+
+def yields_of(values: Iterable[Any]) -> set[Position]:
+    """Where those that are generators are suspended."""
+    suspended = (suspended_frame(each) for each in values if isinstance(each, GeneratorType))
+    return {found for frame in suspended if frame and (found := position(frame))}
 
 
 def capture(frame: FrameType) -> FrameState:

@@ -29,8 +29,19 @@ RANK_STARTERS = frozenset({f"{_VICEROY}spmd/__init__.py", f"{_VICEROY}_runtime/s
 _adopted: set[str] = set()
 
 
+#: Where torch.compile keeps what it generates, if not in a folder named `torchinductor_USER`.
+COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
 def is_library_path(path: str) -> bool:
-    return path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path
+    """What torch.compile generates counts as torch's: a replay compiles for its own machine."""
+    if path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path:
+        return True
+    # As bytes, since a tap would take `os.environ` for a read by the program.
+    caches = filter(None, (os.environb.get(name.encode()) for name in COMPILER_CACHES))
+    return "/torchinductor_" in path or os.fsencode(path).startswith(
+        tuple(cache.rstrip(b"/") + b"/" for cache in caches)
+    )
 
 
 class _Own(dict[str, bool]):

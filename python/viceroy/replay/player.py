@@ -41,7 +41,7 @@ _INCIDENTAL = ("time.", "datetime.", "os.", "pathlib.", "random.", "torch.cuda."
 #: Variables that libraries must read from the machine that they run on.
 _OF_THE_MACHINE = re.compile(
     r"(PATH|HOME|DIR|CACHE|ROOT|PREFIX|TMP|TEMP|USER|LOGNAME|SHELL|TERM|LANG)$"
-    r"|^(LD_|XDG_|LC_|PYTHON|VICEROY_|CUDA_|ATEN_)"
+    r"|^(LD_|XDG_|LC_|PYTHON|VICEROY_|CUDA_|ATEN_|TORCHINDUCTOR_CPP_CACHE_)"
 )
 
 

@@ -24,6 +24,7 @@ _STRETCH_SECONDS = 60
 _PATIENCE = 100
 _PATIENCE_FOR_BYTES = 200
 _MOST_HEAD_PARTS = 8
+_MOST_PUT_OFF = 2
 _HOLD_SECONDS = 30
 
 
@@ -62,6 +63,8 @@ class Retention:
         self._position: tuple[Any, ...] = ()  # Where the head ends; () between messages.
         self._structure: Any = None
         self._lost: set[str] = set()
+        self._yields: set[frames.Position] = set()  # Of the generators, where the head ends.
+        self._put_off = 0
         self._head_parts = 0
         self._rolling: list[int] = []
         self._cost = self._last_cost = 0.0
@@ -100,6 +103,7 @@ class Retention:
         self._anchors, self._position = anchors, position
         self._structure = self._structure_of(anchors)
         self._lost |= {checkpoint.kind_of(value) for _, _, value in anchors.alive()}
+        self._yields = frames.yields_of(value for _, _, value in anchors.alive())
         self._head_parts += 1
         return True
 
@@ -130,10 +134,19 @@ class Retention:
             return False
         assert self._anchors is not None
         started = thread_time()
-        data, buffers, lost = checkpoint.write(self._anchors, running)
-        if not in_head and lost - self._lost and roots and self.end_head(roots(), running):
+        data, buffers, lost, yields = checkpoint.write(self._anchors, running)
+        # A replay cannot move a generator to another `yield`. Such a one is most often passing, as
+        # for a loader's last batch. If it lasts, the head must end there instead.
+        known = {code for code, _ in self._yields}
+        moved = any(code in known for code, _ in yields - self._yields)
+        self._put_off = self._put_off + 1 if moved else 0
+        if 0 < self._put_off <= _MOST_PUT_OFF:
+            return False
+        self._put_off = 0
+        unlike = moved or lost - self._lost
+        if not in_head and unlike and roots and self.end_head(roots(), running):
             in_head = True
-            data, buffers, _ = checkpoint.write(self._anchors, running)
+            data, buffers, _, _ = checkpoint.write(self._anchors, running)
         self._lost |= lost
 
         if roots and not in_head:
@@ -141,7 +154,7 @@ class Retention:
         self._log.begin_part()
         held = monotonic() < self._held_until and self._log.reserved() < 2 * self._largest_stretch
         while len(self._rolling) > 1 and not held:
-            self._log.drop_part(self._rolling.pop(0))
+            self._log.retire_part(self._rolling.pop(0))
         self._log.append(records.CHECKPOINT, header, self._scrub(data), *buffers)
         self._size = self._log.offset()
         needed = self._size + 2 * self._largest_stretch

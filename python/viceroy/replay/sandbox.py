@@ -20,6 +20,7 @@ from typing import Any
 from viceroy._native import trace as native
 from viceroy._runtime import hooks
 from viceroy.replay import files
+from viceroy.replay.owncode import COMPILER_CACHES
 from viceroy.replay.taps import wrap_beneath
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -197,6 +198,10 @@ class Sandbox:
         """On the thread that will replay."""
         self.reset()
         sys.dont_write_bytecode = True
+        # A compiler reads its files natively, so they must have no shadows. torch keeps precompiled
+        # headers among the temporary files, which do.
+        os.environ.update({name: f"{self._scratch}/{name.lower()}" for name in COMPILER_CACHES})
+        os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
         wrap_beneath(builtins, "open", self._opening)
         wrap_beneath(tokenize, "_builtin_open", self._opening)
         wrap_beneath(os, "open", self._opening)
