@@ -1,14 +1,35 @@
-"""torch.distributed's environment on a proc mesh, with the names of `monarch.spmd`."""
+"""torch.distributed on a mesh: its environment, as in `monarch.spmd`, and parallel models."""
 
+import importlib
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from viceroy._runtime import script
 from viceroy._runtime.future import Future, Steps
 from viceroy.actor import Actor, ProcMesh, context, endpoint
+from viceroy.spmd import _network
+from viceroy.spmd._mesh import device_mesh
 
-__all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
+if TYPE_CHECKING:
+    from viceroy.spmd._parallelize import clip_grad_norm_, forward_backward, parallelize
+
+__all__ = [
+    "SPMDActor",
+    "clip_grad_norm_",
+    "device_mesh",
+    "forward_backward",
+    "parallelize",
+    "setup_torch_elastic_env",
+    "setup_torch_elastic_env_async",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported at its first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("viceroy.spmd._parallelize"), name)
 
 
 class _Environment(Actor):

@@ -1,0 +1,222 @@
+"""Carries out a plan for `tp`.
+
+Every parameter becomes a DTensor with its true shape and order, so optimizers, clipping, FSDP and
+checkpoints see one kind of thing. While a module runs, its code sees plain local tensors in their
+place: torch's own styles would have the user's code mix the two kinds.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn import functional
+
+from viceroy.spmd import _probe
+from viceroy.spmd._structure import Stack, slots_in
+from viceroy.spmd._tensor_plan import BlockPlan, Group, output_axis, share_of
+
+
+@dataclass(frozen=True)
+class _Layout:
+    axis: int | None = None
+    parts: int = 1
+    added_once: bool = False  # The bias of a layer whose outputs are summed over the ranks.
+
+    def local(self, parameter: DTensor) -> torch.Tensor:
+        mesh = parameter.device_mesh
+        if self.axis is not None and self.parts > 1:
+            # A rank holds a run of the rows, and computes with some of each projection's.
+            whole = parameter.full_tensor(grad_placements=[Partial()])
+            return share_of(whole, self.axis, self.parts, mesh.get_local_rank(), mesh.size())
+        local = parameter.to_local()
+        # Zero, which still takes the gradient that all copies must have.
+        return local - local.detach() if self.added_once and mesh.get_local_rank() else local
+
+
+type _Slot = tuple[nn.Module, str, _Layout]
+
+
+def apply(model: nn.Module, blocks: Stack, plans: dict[str, BlockPlan], mesh: DeviceMesh) -> None:
+    layouts: dict[nn.Parameter, _Layout] = {}
+    for name, block in blocks.items():
+        for group in plans[name].groups:
+            layouts |= _split_group(block, group, mesh)
+        for attention in plans[name].attentions:
+            layouts |= _split_attention(block.get_submodule(attention), mesh)
+
+    distributed: dict[nn.Parameter, nn.Parameter] = {}
+    slots: dict[nn.Module, list[_Slot]] = {}
+    for owner, name, parameter in slots_in(model):
+        layout = layouts.get(parameter, _Layout())
+        if parameter not in distributed:
+            placement = Replicate() if layout.axis is None else Shard(layout.axis)
+            tensor = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
+            distributed[parameter] = nn.Parameter(tensor, parameter.requires_grad)
+        owner._parameters[name] = distributed[parameter]
+        slots.setdefault(owner, []).append((owner, name, layout))
+
+    # Code may read the weights of a layer below it, but not those of a block: FSDP gathers these
+    # only while the block runs. And activation checkpointing may run any layer again by itself.
+    def visible_in(module: nn.Module) -> list[_Slot]:
+        inner = [each for each in module.children() if each not in blocks.values()]
+        return slots.get(module, []) + [slot for each in inner for slot in visible_in(each)]
+
+    for module in model.modules():
+        if visible := visible_in(module):
+            _wrap_forward(module, _with_local_parameters, visible)
+
+
+def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
+    """It keeps the signature, which libraries read."""
+    wrapped = functools.partial(wrapper, *settings, module.forward)
+    module.forward = functools.update_wrapper(wrapped, module.forward, updated=())
+
+
+def _with_local_parameters(slots: list[_Slot], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An attribute of the instance hides the parameter of that name."""
+    hidden = []
+    try:
+        for owner, name, layout in slots:
+            if name not in owner.__dict__:
+                owner.__dict__[name] = layout.local(owner._parameters[name])
+                hidden.append((owner, name))
+        return forward(*args, **kwargs)
+    finally:
+        for owner, name in hidden:
+            del owner.__dict__[name]
+
+
+def _move(tensor: torch.Tensor, mesh: DeviceMesh, old: Any, new: Any, gradient: Any = None) -> Any:
+    moved = DTensor.from_local(tensor, mesh, [old], run_check=False).redistribute(mesh, [new])
+    return moved.to_local(grad_placements=gradient and [gradient])
+
+
+def _fan_out(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
+    """The same tensor, whose gradient is summed over the ranks."""
+    return _move(tensor, mesh, Replicate(), Replicate(), Partial())
+
+
+def _summed(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
+    return _move(tensor, mesh, Partial(), Replicate())
+
+
+def _split_group(block: nn.Module, group: Group, mesh: DeviceMesh) -> dict[nn.Parameter, _Layout]:
+    layouts = {}
+    for column in map(block.get_submodule, group.columns):
+        layouts[column.weight] = _Layout(output_axis(column), group.parts)
+        layouts[column.bias] = _Layout(0, group.parts)
+        _wrap_forward(column, _column, mesh, group)
+    row = block.get_submodule(group.row)
+    layouts[row.weight] = _Layout(0 if output_axis(row) else 1)
+    layouts[row.bias] = _Layout(added_once=True)
+    _wrap_forward(row, _row, mesh, group)
+    for column in map(block.get_submodule, group.columns):
+        if hasattr(column, "nf"):  # Transformers' Conv1D shapes its output by this.
+            column.nf //= mesh.size()
+    owner = block.get_submodule(group.owner)
+    vars(owner).update(group.attributes)
+    if group.narrow:
+        _wrap_forward(owner, _narrowed, mesh.size())
+    return layouts
+
+
+def _narrowed(size: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The module gets a tensor of a share's width, and its columns the whole one behind that."""
+    whole = _probe.hidden_in(args, kwargs)
+    narrow = share_of(whole, -1, 1, 0, size)
+    narrow._viceroy_whole = whole
+    args, kwargs = _probe.replace((args, kwargs), whole, narrow)
+    return forward(*args, **kwargs)
+
+
+def _column(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
+    output = forward(_fan_out(input._viceroy_whole if group.narrow else input, mesh))
+    return output if group.local else _move(output, mesh, Shard(-1), Replicate()).clone()
+
+
+def _row(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
+    share = input if group.local else _move(input, mesh, Replicate(), Shard(-1))
+    return _summed(forward(share), mesh).clone()  # The caller may change it in place.
+
+
+def _split_attention(module: nn.Module, mesh: DeviceMesh) -> dict[nn.Parameter, _Layout]:
+    module.forward = functools.partial(_attend, module, mesh)
+    # torch's layers then leave their fused path, which would read the weights for itself.
+    module.register_forward_pre_hook(_nothing)
+    return {
+        module.in_proj_weight: _Layout(0, 3),
+        module.in_proj_bias: _Layout(0, 3),
+        module.out_proj.weight: _Layout(1),
+        module.out_proj.bias: _Layout(added_once=True),
+    }
+
+
+def _nothing(*_: Any) -> None: ...
+
+
+def _attend(
+    module: nn.Module,
+    mesh: DeviceMesh,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_padding_mask: torch.Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: torch.Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`MultiheadAttention.forward` on a rank's heads. torch's insists on square projections."""
+    batched = query.dim() == 3
+
+    def batch_first(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[None] if not batched else tensor.transpose(0, 0 if module.batch_first else 1)
+
+    inputs = {each: batch_first(_fan_out(each, mesh)) for each in (query, key, value)}
+    biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+    q, k, v = (
+        functional.linear(inputs[each], *weights)
+        .unflatten(-1, (-1, module.head_dim))
+        .transpose(1, 2)
+        for each, *weights in zip(
+            (query, key, value), module.in_proj_weight.chunk(3), biases, strict=True
+        )
+    )
+    masks = []
+    if attn_mask is not None and attn_mask.dim() == 3:
+        by_head = attn_mask.unflatten(0, (-1, module.num_heads))
+        masks.append(_move(by_head, mesh, Replicate(), Shard(1)))
+    elif attn_mask is not None:
+        masks.append(_fan_out(attn_mask, mesh))
+    if key_padding_mask is not None:
+        masks.append(_fan_out(key_padding_mask, mesh).view(len(q), 1, 1, -1))
+    mask = sum(_additive(each, q.dtype) for each in masks) if masks else None
+
+    dropout, weights = module.dropout * module.training, None
+    if need_weights:
+        scores = q @ k.mT / module.head_dim**0.5 + (0 if mask is None else mask)
+        weights = functional.dropout(scores.softmax(-1), dropout)
+        mixed = weights @ v
+        if average_attn_weights:
+            weights = _summed(weights.sum(1), mesh) / module.num_heads
+        else:
+            weights = _move(weights, mesh, Shard(1), Replicate())
+        weights = weights if batched else weights[0]
+    else:
+        causal = is_causal and key_padding_mask is None
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, None if causal else mask, dropout, causal
+        )
+    output = _summed(module.out_proj(mixed.transpose(1, 2).flatten(2)), mesh).clone()
+    return batch_first(output) if batched else output[0], weights
+
+
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if mask.is_floating_point():
+        return mask.to(dtype)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)

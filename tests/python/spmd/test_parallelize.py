@@ -1,0 +1,328 @@
+"""A split model computes what the whole one does: losses, gradients and weights."""
+
+import contextlib
+import functools
+import io
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import language_models as models
+from viceroy import spmd
+from viceroy.actor import Actor, ActorError, current_rank, endpoint, this_host
+
+STEPS = 2
+GATHERED = "every rank computes all that lies between"
+
+
+class Rank(Actor):
+    def __init__(self):
+        torch.set_num_threads(1)
+        self.mesh = spmd.device_mesh(device_type="cpu")
+
+    @endpoint
+    def run(self, program, *args):
+        return program(self.mesh, *args)
+
+
+@pytest.fixture(scope="module")
+def run():
+    """`run({"dp": 2, "tp": 2}, program, *args)` gives each rank's `program(mesh, *args)`."""
+    procs, meshes = {}, {}
+
+    def run(sizes, program, *args):
+        count, key = math.prod(sizes.values()), tuple(sizes.items())
+        if count not in procs:
+            procs[count] = this_host().spawn_procs({"all": count})
+        if key not in meshes:
+            shaped = procs[count].split(all=tuple(sizes), **sizes)
+            meshes[key] = shaped.spawn("ranks", Rank)
+        return list(meshes[key].run.call(program, *args).get(240).values())
+
+    with pytest.MonkeyPatch.context() as patch:
+        heavy = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
+        patch.setenv("VICEROY_PRELOAD", " ".join(["torch.distributed.pipelining", *heavy]))
+        patch.setenv("VICEROY_RECORD", "off")
+        yield run
+    for each in procs.values():
+        each.stop(timeout=0.3).get(60)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def own_share(mesh, tokens):
+    if "dp" not in mesh.mesh_dim_names:
+        return tokens
+    return tokens.chunk(mesh["dp"].size())[mesh.get_local_rank("dp")]
+
+
+def split(mesh, make, **options):
+    """The model as one process has it, the split one, and the plan. Ranks start unlike."""
+    torch.manual_seed(0)
+    alone = make()
+    torch.manual_seed(dist.get_rank())
+    with contextlib.redirect_stdout(io.StringIO()) as plan:
+        return alone, spmd.parallelize(make(), mesh, **options), plan.getvalue()
+
+
+def compare(mesh, make):
+    alone, model, plan = split(mesh, make)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.5, 0.9, foreach=True) for m in (alone, model)]
+    loss_of = functools.partial(models.loss_of, model)
+    for step in range(STEPS):
+        tokens = models.batch(step)
+        expected = models.loss_of(alone, tokens)
+        expected.backward()
+        torch.testing.assert_close(
+            spmd.forward_backward(model, loss_of, own_share(mesh, tokens), microbatches=2), expected
+        )
+        torch.testing.assert_close(
+            spmd.clip_grad_norm_(model, 0.3), nn.utils.clip_grad_norm_(alone.parameters(), 0.3)
+        )
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    state, expected = model.state_dict(), alone.state_dict()
+    for name, tensor in state.items():
+        torch.testing.assert_close(whole(tensor), expected[name], msg=name)
+    with torch.no_grad():
+        alone.eval(), model.eval()
+        evaluated = spmd.forward_backward(model, loss_of, own_share(mesh, tokens))
+        torch.testing.assert_close(evaluated, models.loss_of(alone, tokens))
+    held = sum(getattr(each, "_local_tensor", each).numel() for each in model.parameters())
+    share = held / sum(each.numel() for each in alone.parameters())
+    return {"plan": plan, "names": set(state), "missing": set(expected), "share": share}
+
+
+def check(run, sizes, make):
+    ranks = run(sizes, compare, make)
+    assert set.union(*(rank["names"] for rank in ranks)) == ranks[0]["missing"]
+    assert [bool(rank["plan"]) for rank in ranks] == [True] + [False] * (len(ranks) - 1)
+    return ranks[0]["plan"], max(rank["share"] for rank in ranks)
+
+
+def label(value):
+    return "-".join(f"{k}{v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        *({name: 4} for name in ("dp", "tp", "pp")),
+        {"dp": 2, "tp": 2},
+        {"pp": 2, "dp": 2},
+        {"tp": 2, "dp": 1, "pp": 2},
+        {"tp": 2, "pp": 2, "dp": 2},
+    ],
+    ids=label,
+)
+def test_each_mesh_trains_a_gpt_as_one_process_does(run, sizes):
+    plan, share = check(run, sizes, models.GPT)
+    assert GATHERED not in plan
+    assert share < 1.5 / math.prod(sizes.values())
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 2, "tp": 2}, {"tp": 2, "dp": 1, "pp": 2}], ids=label)
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(models.Llama, models.Encoder, models.Translator, models.CheckpointedGPT),
+        *(models.sequential, models.transformers_gpt2, models.transformers_llama),
+    ],
+)
+def test_each_kind_of_transformer_trains_as_in_one_process(run, sizes, make):
+    plan, share = check(run, sizes, make)
+    assert GATHERED not in plan
+    assert share < 0.5
+
+
+def test_the_plan_says_what_goes_where(run):
+    plan = run({"tp": 2, "pp": 2, "dp": 2}, lambda mesh: split(mesh, models.GPT)[2])[0]
+    assert plan.splitlines() == [
+        "GPT, 13,648 parameters, on tp=2, pp=2, dp=2 (cpu)",
+        "  pp  stage 0: h.0-1, wte, wpe, lm_head",
+        "  pp  stage 1: h.2-3, wte, ln_f, lm_head",
+        "  tp  h.0-3: attn.c_attn by columns, attn.c_proj by rows",
+        "  tp  h.0-3: mlp.0 by columns, mlp.2 by rows",
+        "  tp  the rest is whole on every rank",
+        "  dp  FSDP shards each of h.0-3, and the rest",
+    ]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: models.GPT(heads=2), models.Llama, lambda: models.Llama(normed=True)],
+    ids=["two heads", "two heads of keys", "a norm between"],
+)
+def test_attention_that_cannot_run_on_a_share_is_gathered(run, make):
+    plan, share = check(run, {"tp": 4}, make)
+    assert [GATHERED in line for line in plan.splitlines()[1:3]] == [True, False]
+    assert share < 0.4
+
+
+def test_without_pp_the_usual_loop_and_torchs_clipping_work(run):
+    def program(mesh):
+        alone, model, _ = split(mesh, models.GPT)
+        tokens = models.batch(0)
+        models.loss_of(alone, tokens).backward()
+        models.loss_of(model, own_share(mesh, tokens)).backward()
+        return [whole(nn.utils.clip_grad_norm_(m.parameters(), 1)).item() for m in (alone, model)]
+
+    for expected, got in run({"dp": 2, "tp": 2}, program):
+        assert got == pytest.approx(expected, rel=1e-5)
+
+
+def test_gradients_accumulate_over_batches_of_any_shape_with_frozen_stages(run):
+    def make():
+        model = models.GPT()
+        model.h[:3].requires_grad_(False)
+        return model
+
+    def program(mesh):
+        alone, model, _ = split(mesh, make)
+        for tokens in (models.batch(0), models.batch(1, size=6)[:, :5], models.batch(2, size=2)):
+            models.loss_of(alone, tokens).backward()
+            spmd.forward_backward(
+                model,
+                lambda b: models.loss_of(model, b["tokens"]),
+                {"tokens": own_share(mesh, tokens)},
+            )
+        for name, parameter in model.named_parameters():
+            torch.testing.assert_close(whole(parameter.grad), alone.get_parameter(name).grad)
+
+    run({"pp": 2, "dp": 2}, program)
+    run({"pp": 4}, program)
+
+
+def test_with_dropout_the_ranks_of_tp_stay_equal(run):
+    def program(mesh):
+        _, model, _ = split(mesh, lambda: models.GPT(dropout=0.5))
+        models.loss_of(model, models.batch(0)).backward()
+        return model.ln_f.weight.grad.to_local().tolist()
+
+    first, *others = run({"tp": 4}, program)
+    assert others == [first] * 3
+
+
+def test_torchs_attention_gives_the_same_for_every_way_of_calling_it(run):
+    class Attender(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(8, 4)
+
+        def forward(self, x, **options):
+            return self.attention(x, x[:4], x[:4], **options)
+
+    def program(mesh):
+        alone, model, _ = split(mesh, Attender, example=torch.ones(5, 8))
+        x, mask = torch.randn(5, 2, 8), torch.randn(8, 5, 4)
+        for given, options in [
+            (x, {"attn_mask": mask}),
+            (x, {"average_attn_weights": False, "key_padding_mask": torch.eye(2, 4).bool()}),
+            (x[:, 0], {"attn_mask": mask[:4], "need_weights": False}),
+            (x[:, 0], {}),
+        ]:
+            torch.testing.assert_close(model(given, **options), alone(given, **options))
+
+    run({"tp": 4}, program)
+
+
+class Skipping(models.GPT):
+    def through_blocks(self, x):
+        first = x = self.h[0](x)
+        for block in self.h[1:]:
+            x = block(x)
+        return x + first
+
+
+class Adding(models.GPT):
+    def through_blocks(self, x):
+        for block in self.h:
+            x = x + block(x)
+        return x
+
+
+class Looping(models.GPT):
+    def through_blocks(self, x):
+        return super().through_blocks(super().through_blocks(x))
+
+
+class Particular(models.GPT):
+    def forward(self, *, words):
+        return super().forward(words)
+
+
+def refusal(run, sizes, program):
+    with pytest.raises(ActorError) as caught:
+        run(sizes, program)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("sizes", "make", "advice"),
+    [
+        ({"dp": 2, "gpus": 2}, models.GPT, 'procs.rename(gpus="tp")'),
+        ({"tp": 4}, lambda: nn.Linear(8, 8), "choose a tp that divides its widths, or use dp"),
+        ({"pp": 4}, lambda: nn.Linear(8, 8), "keep those in an nn.ModuleList"),
+        ({"pp": 4}, lambda: models.GPT(layers=3), "make pp at most 3"),
+        ({"pp": 4}, Skipping, "also depends on h.0."),
+        ({"pp": 4}, Adding, "move what happens between them into the block"),
+        ({"pp": 4}, Looping, "called once in a pass, and h.0 is not"),
+        ({"tp": 4}, Particular, "example="),
+        ({"dp": 4}, lambda: nn.Linear(8, 8, device="meta"), "build it on the CPU"),
+    ],
+    ids=label,
+)
+def test_what_cannot_be_split_is_refused_at_the_users_line(run, sizes, make, advice):
+    error = refusal(run, sizes, lambda mesh: spmd.parallelize(make(), mesh))
+    assert isinstance(error.exception, ValueError) and advice in str(error.exception)
+    assert "lambda mesh: spmd.parallelize(make(), mesh)" in str(error)
+
+
+def test_a_refused_model_is_left_whole_and_an_example_lets_one_be_split(run):
+    def program(mesh):
+        model = Skipping()
+        with contextlib.suppress(ValueError):
+            spmd.parallelize(model, mesh)
+        assert models.loss_of(model, models.batch(0)).isfinite() and model.training
+        return split(mesh, Particular, example={"words": models.batch(0)[:, :3]})[2]
+
+    assert "stage 1: h.2-3" in run({"tp": 2, "dp": 1, "pp": 2}, program)[0]
+
+
+@pytest.mark.parametrize("name", ["tp", "pp"])
+def test_ranks_that_share_a_model_must_share_a_batch(run, name):
+    def program(mesh):
+        _, model, _ = split(mesh, models.GPT)
+        tokens = models.batch(current_rank().rank)
+        spmd.forward_backward(model, functools.partial(models.loss_of, model), tokens)
+
+    assert f"the ranks along {name} hold parts" in str(refusal(run, {name: 4}, program))
+
+
+@pytest.mark.parametrize(
+    ("use", "kind", "advice"),
+    [
+        (lambda model, tokens: model(tokens), RuntimeError, "spmd.forward_backward(model"),
+        (
+            lambda model, tokens: spmd.forward_backward(model, model, tokens, microbatches=3),
+            *(ValueError, "a divisor of the 8 samples"),
+        ),
+        (
+            lambda model, tokens: spmd.forward_backward(model, model, tokens, tokens[:3]),
+            *(ValueError, "whose lengths are [3, 8]"),
+        ),
+        (
+            lambda model, tokens: spmd.forward_backward(model, lambda _: 1 / 0, tokens),
+            *(ZeroDivisionError, "division by zero"),
+        ),
+    ],
+)
+def test_a_pipeline_that_is_misused_says_how_to_use_it(run, use, kind, advice):
+    error = refusal(run, {"pp": 4}, lambda mesh: use(split(mesh, models.GPT)[1], models.batch(0)))
+    assert isinstance(error.exception, kind) and advice in str(error.exception)
