@@ -1,4 +1,4 @@
-"""A torchrun script that takes as many DDP steps as it is told to, and answers with their losses."""
+"""A torchrun script that takes as many DDP steps as it is told, and answers with the losses."""
 
 import json
 import socket

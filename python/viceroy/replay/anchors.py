@@ -36,6 +36,8 @@ _FRAMEWORKS = (
     "lightning.",
     "pytorch_lightning.",
     "lightning_fabric.",
+    "viceroy.spmd._pipeline",
+    "viceroy.spmd._parallelize",
 )
 
 

@@ -130,9 +130,9 @@ class _Pickler(values.Pickler):
             return super().reducer_override(value)
         if cls.__module__.startswith("viceroy.") and (handle := peers.reduce_handle(value)):
             return handle
-        if cls is weakref.ref and (found := self._anchors.find(value())):
-            if found[1] is not Role.FOREIGN:
-                return _weak_reference, (value(),)
+        referent = self._anchors.find(value()) if cls is weakref.ref else None
+        if referent and referent[1] is not Role.FOREIGN:
+            return _weak_reference, (value(),)
         role = role or role_of(value)
         if role is Role.ATTRIBUTES and is_of_a_framework(cls) and not is_module(value):
             # Its own way of pickling is for another process, and leaves out work in progress.

@@ -37,10 +37,15 @@ class _Environment(Actor):
 
     @endpoint
     def get_host_port(self, use_ipaddr: Any = None) -> tuple[str, int]:
-        """This host's name, or with an `AddrType` its address, and a port that is free."""
+        """Where the other hosts reach this one, and a port that is free. On a single machine that
+        is its name, or with an `AddrType` its address."""
         with socket.socket() as probe:
             probe.bind(("", 0))
             port = probe.getsockname()[1]
+        address = _network.host_address()
+        kinds = (None, "Default", "IPv6" if ":" in address else "IPv4")
+        if address != _network.LOOPBACK and getattr(use_ipaddr, "name", None) in kinds:
+            return address, port
         if use_ipaddr is None:
             return socket.gethostname(), port
         family = {"IPv4": socket.AF_INET, "IPv6": socket.AF_INET6}.get(use_ipaddr.name, 0)
@@ -60,6 +65,7 @@ class _Environment(Actor):
         for prefix, (rank, size) in places.items():
             os.environ.update({f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(size)})
         os.environ.update(MASTER_ADDR=master_addr, MASTER_PORT=str(master_port), ROLE_NAME="rank")
+        os.environ.update(_network.backend_variables())
 
 
 class SPMDActor(_Environment):

@@ -8,18 +8,20 @@ import socket
 
 from viceroy._runtime import connection
 
+LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
 def host_address() -> str:
-    return connection.current().host_address()
+    runtime = connection.active()  # A replay has none.
+    return runtime.host_address() if runtime else LOOPBACK
 
 
 def backend_variables() -> dict[str, str]:
     """gloo listens at the address of the machine's name, which is often the loopback's or one on
     another network. This points it at the interface on which the host's agent is reached."""
     address = host_address()
-    if "GLOO_SOCKET_IFNAME" in os.environ or address == "127.0.0.1":
+    if "GLOO_SOCKET_IFNAME" in os.environ or address == LOOPBACK:
         return {}
     interfaces = _interfaces()
     with contextlib.suppress(socket.gaierror):

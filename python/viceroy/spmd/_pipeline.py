@@ -75,8 +75,8 @@ def plan(model: nn.Module, stacks: list[Stack], probe: Probe, count: int) -> Pla
             culprit = [name for name, each in model.named_parameters() if each in foreign][-1]
             raise CannotSplit(
                 f"pp={count} passes one tensor from each stage to the next, but what follows "
-                f"{blocks[max(stage - 1, 0)][-1]} also depends on {culprit} by another way, such as "
-                "a skip connection or an auxiliary loss: use dp and tp"
+                f"{blocks[max(stage - 1, 0)][-1]} also depends on {culprit} by another way, such "
+                "as a skip connection or an auxiliary loss: use dp and tp"
             )
         used.append(leaves | held)
     everywhere = tuple(range(count))  # For those that only another input would bring into use.

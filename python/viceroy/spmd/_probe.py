@@ -59,7 +59,7 @@ def replace(value: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
 
 
 def upstream(starts: Iterable[Node], ends: Collection[Node]) -> tuple[set[Node], set[torch.Tensor]]:
-    """Walks back from `starts`. Gives the `ends` at which it stopped, and the leaves that it met."""
+    """Walks back from `starts`. Gives the `ends` at which it stopped, and the leaves it met."""
     seen, todo, leaves = set(), list(starts), set()
     while todo:
         if (node := todo.pop()) is None or node in seen:

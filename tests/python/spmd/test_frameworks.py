@@ -1,4 +1,4 @@
-"""Scripts written for torchrun run unchanged. In one run of each, rank 1 is stopped at a breakpoint,
+"""Scripts written for torchrun run unchanged. In one run of each, rank 1 stops at a breakpoint,
 is found holding the others up, and fails; and then that failure is replayed alone."""
 
 import os
@@ -54,6 +54,9 @@ def test_a_breakpoint_a_diagnosis_and_a_replay(job, spawn_procs, tmp_path, monke
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HF_HOME", MODELS)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "compiled"))
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or each compilation begins with trials.
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     monkeypatch.setenv("VICEROY_PRELOAD", f"torch._dynamo {preload}")
     monkeypatch.setattr("viceroy.diagnosis.examine.PATIENCE", 0.6)
     monkeypatch.setattr(settings, "_configured", None)
@@ -61,15 +64,15 @@ def test_a_breakpoint_a_diagnosis_and_a_replay(job, spawn_procs, tmp_path, monke
 
     procs = spawn_procs(2)
     ranks = procs.spawn("ranks", SPMDActor)
-    lines = script.read_text().splitlines()
-    (line,) = [number for number, text in enumerate(lines, 1) if text.endswith("# stop here")]
+    text = script.read_text()
+    line = text.partition("# stop here")[0].count("\n") + 1
     steps = ["2", "70" if budget else "3"]
     with debug.break_at(ranks.slice(gpus=1), f"{script}:{line}"):
         master = ranks.slice(gpus=0).get_host_port.call_one().get(120)
         running = ranks.main.call(*master, [str(script), str(gate), *steps, *arguments])
         stopped = debug.wait(timeout=300)
     assert (stopped.ranks, stopped.where()[1].line) == ([1], line)
-    assert stopped.eval("len(hidden)") == {1: 4}
+    assert stopped.eval("len(inputs['labels'])" if "Tuner" in text else "len(hidden)") == {1: 4}
     stopped.resume()
 
     finding = finding_about(ranks, "mishaps.py")

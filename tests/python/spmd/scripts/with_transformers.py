@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArgu
 
 class Tuner(Trainer):
     def compute_loss(self, model, inputs, **options):
-        hidden = inputs["input_ids"]
         loss = super().compute_loss(model, inputs, **options)  # stop here
         befall(self.state.global_step, loss)
         return loss
