@@ -46,6 +46,8 @@ _PLUGINS = ("collectives", "diagnosis", "stacks", "replay", "debug")
 type TransferState = Literal["issued", "waiting", "finished", "failed"]
 """A transfer that has started is "issued" while nobody waits for it."""
 type TransferFollower = Callable[[TransferState], None]
+REPLICAS_INPUT = "answer from the other replicas"
+"""The recorder budgets these as it does the outputs of collectives."""
 TRANSFER_INPUT = "reply to an RDMA transfer"
 """What a trace calls a transfer's outcome."""
 

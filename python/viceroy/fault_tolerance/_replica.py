@@ -1,14 +1,16 @@
 """What a training loop calls. All that other replicas decide is recorded, so a rank can be
 replayed by itself."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from viceroy._runtime import hooks, instance
 from viceroy.fault_tolerance._services import known
-from viceroy.replay import recorded
 
 if TYPE_CHECKING:
-    from viceroy.fault_tolerance._member import Meeting, Member
+    from viceroy.fault_tolerance._member import Member
 
 _BUCKET_BYTES = 32 << 20
 
@@ -33,7 +35,8 @@ class Replica:
         self._modules = [part for part in state.values() if isinstance(part, torch.nn.Module)]
         if not (parameters := self._parameters()):
             raise ValueError("give the model to train, as in Replica(model=model, optimizer=...)")
-        self.index: int = _connect(parameters[0].device, self._get_state)
+        connect = functools.partial(_connect, parameters[0].device, self._get_state)
+        self.index = instance.here().link.outside("place among the replicas", connect)
         """Which replica this is. A restart keeps it."""
         self.step = 0
         """How many steps have been committed. Set it when you load a checkpoint."""
@@ -55,7 +58,7 @@ class Replica:
         Before each, the live replicas form a quorum and any that is behind is healed. So numbers
         jump after a restart, and one comes again if its `commit` failed."""
         while True:
-            meeting = _meet(self.step)
+            meeting = _recorded(lambda member: member.meet(self.step))
             for name, state in (meeting.state or {}).items():
                 self._state[name].load_state_dict(state)
             self.step, self.rank, self.size = meeting.step, meeting.rank, meeting.size
@@ -74,7 +77,7 @@ class Replica:
             raise RuntimeError("call commit() once in each pass of `for step in replica.steps(n)`")
         self._in_step = False
         _average_gradients(self._parameters())
-        committed: bool = _commit()
+        committed = _recorded(lambda member: member.commit())
         self.step += committed
         return committed
 
@@ -98,7 +101,8 @@ def _average_gradients(parameters: list[Any]) -> None:
                 parameter.grad = torch.zeros_like(parameter)
         shards = [getattr(each.grad, "_local_tensor", each.grad) for each in parameters]
         for bucket in _buckets(shards):
-            mean = _average(torch.cat([each.reshape(-1) for each in bucket]))
+            flat = torch.cat([each.reshape(-1) for each in bucket])
+            mean = _recorded(operator.methodcaller("average", flat))
             for shard, part in zip(bucket, mean.split([s.numel() for s in bucket]), strict=True):
                 shard.copy_(part.view_as(shard))
 
@@ -115,12 +119,16 @@ def _buckets(tensors: list[Any]) -> Iterator[list[Any]]:
             yield bucket
 
 
-def _member() -> "Member":
-    assert known.member is not None
-    return known.member
+def _recorded[T](ask: Callable[["Member"], T]) -> T:
+    """A replay has no member, and gets the answer from its trace."""
+
+    def fetch() -> T:
+        assert known.member is not None
+        return ask(known.member)
+
+    return instance.here().link.outside(hooks.REPLICAS_INPUT, fetch)
 
 
-@recorded
 def _connect(device: Any, get_state: Callable[[], dict[str, Any]]) -> int:
     if known.place is None:
         raise RuntimeError("a Replica belongs in an actor that ReplicaGroups has started")
@@ -130,18 +138,3 @@ def _connect(device: Any, get_state: Callable[[], dict[str, Any]]) -> int:
 
     known.member = Member(known.place, device, get_state)
     return known.place.index
-
-
-@recorded
-def _meet(step: int) -> "Meeting":
-    return _member().meet(step)
-
-
-@recorded
-def _average(tensor: Any) -> Any:
-    return _member().average(tensor)
-
-
-@recorded
-def _commit() -> bool:
-    return _member().commit()
