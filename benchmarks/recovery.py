@@ -13,14 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"  # As torchrun sets it.
-
 import torch
 
 RANKS, KILLS, STEPS_BETWEEN, WIDTH = 3, 3, 15, 512
 
 
 def make():
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     layers = [each for _ in range(4) for each in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU())]
     model = torch.nn.Sequential(*layers)

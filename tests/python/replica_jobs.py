@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torchft  # noqa: F401  So that the zygote preloads it.
 
-from viceroy.actor import Actor, Channel, current_rank, endpoint
+from viceroy.actor import Actor, Channel, ValueMesh, current_rank, endpoint
 from viceroy.fault_tolerance import Replica
 from viceroy.replay import recorded
 
@@ -43,6 +43,24 @@ def expected(steps):
         loss_of(model, step).backward()
         optimizer.step()
     return weights_of(model)
+
+
+def history(groups):
+    return [(event.replica, event.kind) for event in groups.events().get()]
+
+
+def check_weights(groups, replicas):
+    """They are the same on all these replicas, and what one process would have got."""
+    states = groups.state.fanout().get(120)
+    assert list(states) == replicas
+    every = [
+        one for each in states.values()
+        for one in (each.values() if isinstance(each, ValueMesh) else [each])
+    ]  # fmt: skip
+    step, weights = every[0]
+    assert all(at == step and torch.equal(each, weights) for at, each in every)
+    torch.testing.assert_close(weights, expected(step))
+    return step
 
 
 def wait_for_test(port, *news):

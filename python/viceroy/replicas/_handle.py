@@ -11,7 +11,7 @@ from viceroy._runtime.targets import Target
 from viceroy.actor import HostMesh, this_proc
 from viceroy.actor._interface import Interface, Method
 from viceroy.actor._mesh import checked_sizes
-from viceroy.replicas._placement import share_out
+from viceroy.replicas._placement import Unpickled, share_out
 from viceroy.replicas._records import Event, Status
 from viceroy.replicas._relay import Answer, Request
 from viceroy.replicas._supervisor import Plan, Supervisor
@@ -49,7 +49,7 @@ def plan_for(
         dict(kwargs or {}),
         checked_sizes({} if procs is None else procs),
         [None] * replicas if scheduled else [*share_out(hosts, replicas)],
-        job,
+        Unpickled(job),
         count_of("max_restarts", max_restarts, 0),
     )
 

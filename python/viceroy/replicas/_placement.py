@@ -1,12 +1,15 @@
 """Which hosts each replica runs on, and how it gets others when those are lost."""
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, ClassVar
 
 from viceroy.actor import HostMesh, this_host
+
+_keys = itertools.count()
 
 
 def share_out(hosts: HostMesh | None, replicas: int) -> list[HostMesh]:
@@ -35,6 +38,20 @@ def _without_lone_host(hosts: HostMesh) -> HostMesh:
     return hosts.slice(**dict.fromkeys(hosts.sizes, 0)) if len(hosts) == 1 else hosts
 
 
+class Unpickled[T]:
+    """Takes a value itself, not a copy, to an actor of this process. Its `take` works once."""
+
+    _waiting: ClassVar[dict[int, Any]] = {}
+
+    def __init__(self, value: T) -> None:
+        self._key = next(_keys)
+        self._waiting[self._key] = value
+
+    def take(self) -> T:
+        value: T = self._waiting.pop(self._key)
+        return value
+
+
 class Allocation:
     """The job that one replica has from a scheduler, if any. Schedulers block, for minutes."""
 
@@ -55,7 +72,7 @@ class Allocation:
         if not hasattr(job, "state"):
             self._job = None
             raise TypeError(f"job must return a job, such as a SlurmJob, not {job!r}")
-        meshes = _meshes_of(job.state(cached_path=None))
+        meshes = list(job.state(cached_path=None)._hosts.values())
         if len(meshes) != 1:
             raise ValueError(f"a replica's job must have one mesh of hosts, not {len(meshes)}")
         return meshes[0]
@@ -64,10 +81,6 @@ class Allocation:
         job, self._job = self._job, None
         if job is not None and job.active:
             job.kill()
-
-
-def _meshes_of(state: Any) -> list[HostMesh]:
-    return list(state._hosts.values())
 
 
 async def _on_thread[T](function: Callable[[], T]) -> T:

@@ -19,7 +19,7 @@ from viceroy._runtime.supervision import MeshFailure
 from viceroy._runtime.targets import Target
 from viceroy.actor import Actor, HostMesh, Port, ProcMesh, concurrent_endpoint
 from viceroy.actor._proc_mesh import restart_procs
-from viceroy.replicas._placement import Allocation
+from viceroy.replicas._placement import Allocation, Unpickled
 from viceroy.replicas._records import Event, Kind, State, Status
 from viceroy.replicas._relay import Answer, Request
 
@@ -36,7 +36,7 @@ class Plan:
     procs: dict[str, int]
     hosts: list[HostMesh | None]
     """For each replica. None asks `job`."""
-    job: Callable[[int], Any] | None
+    job: Unpickled[Callable[[int], Any] | None]
     max_restarts: int
 
 
@@ -73,8 +73,9 @@ class Supervisor(Actor):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        job = plan.job.take()
         self.slots = [
-            Slot(index, f"{plan.name}-{index}", hosts, plan.job and Allocation(plan.job, index))
+            Slot(index, f"{plan.name}-{index}", hosts, Allocation(job, index) if job else None)
             for index, hosts in enumerate(plan.hosts)
         ]
         self.fatal: Exception | None = None

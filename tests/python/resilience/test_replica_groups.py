@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import viceroy.replay
-from replica_jobs import Trainer, expected
+from replica_jobs import Trainer, check_weights, history
 from viceroy import debug
-from viceroy.actor import ActorError, Channel, SupervisionError, ValueMesh
+from viceroy.actor import ActorError, Channel, SupervisionError
 from viceroy.fault_tolerance import Replica, ReplicaGroups
 
 WAIT = 120
@@ -27,24 +27,6 @@ def start(tmp_path, faults):
     for groups in made:
         groups.stop().get(WAIT)
     assert faults.empty()
-
-
-def history(groups):
-    return [(event.replica, event.kind) for event in groups.events().get()]
-
-
-def check_weights(groups, replicas):
-    """They are the same on all these replicas, and what one process would have got."""
-    states = groups.state.fanout().get(WAIT)
-    assert list(states) == replicas
-    every = [
-        one for each in states.values()
-        for one in (each.values() if isinstance(each, ValueMesh) else [each])
-    ]  # fmt: skip
-    step, weights = every[0]
-    assert all(at == step and torch.equal(each, weights) for at, each in every)
-    torch.testing.assert_close(weights, expected(step))
-    return step
 
 
 RECOVERY = [(1, "failed"), (1, "restarted"), (1, "healed")]
