@@ -21,6 +21,8 @@ namespace {
 constexpr int abandoned = 3s / tick;
 // A scheduler's SIGTERM reaches the controller too, which then asks what its ranks were doing.
 constexpr auto last_words = 3s;
+// An agent that a launcher holds ends with that anyway, so its ranks get time for a checkpoint.
+constexpr auto last_checkpoint = 25s;
 
 /// Removes the folders of stations that were killed. One that has not yet locked its own has put
 /// nothing in it.
@@ -43,8 +45,9 @@ Station::Station(const fs::path& base, std::string python, const json& settings)
       versions_(settings.at("versions")),
       signals_(loop_, {SIGTERM, SIGINT, SIGHUP},
                [this](int signal) {
+                 const auto grace = input_ ? last_checkpoint : last_words;
                  exit("its agent got " + os::describe_signal(signal),
-                      signal == SIGTERM ? last_words : 0s);
+                      signal == SIGTERM ? grace : 0s);
                }),
       board_(loop_, settings.at("key")) {
   board_.on_frame = [this](auto frame, const auto& caller) { take_frame(frame, caller); };
