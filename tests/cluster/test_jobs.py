@@ -1,5 +1,6 @@
 """What all jobs share, on `ProcessJob`."""
 
+import asyncio
 import os
 import pty
 import signal
@@ -58,6 +59,16 @@ def test_a_cached_job_is_reused_until_it_differs_or_ends(faults):
     job_load().kill()
     assert is_gone(third[0]) and os.listdir(".monarch") == []
     assert faults.empty()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_job_is_started_and_killed_from_async_code():
+    async def main():
+        job = ProcessJob({"hosts": 1})
+        assert await exec_command(job.state().hosts, ["true"]) == 0
+        job.kill()
+
+    asyncio.run(main())
 
 
 def test_a_job_that_was_never_saved_ends_with_its_controller():

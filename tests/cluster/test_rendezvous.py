@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 
+import psutil
 import pytest
 
 from daemons import MEETING, MET, TIMEOUT, VICEROY, all_end, free_port, is_listening, until, write
@@ -29,7 +30,7 @@ def node(tmp_path):
     def start(*flags, arguments=(), **environment):
         meeting = ["--nnodes=2", "--nproc-per-node=2", f"--rdzv-endpoint=localhost:{start.port}"]
         process = subprocess.Popen(
-            [*VICEROY, "run", *meeting, *flags, "train.py", *arguments],
+            [*VICEROY, "run", *meeting, "--local-addr=127.0.0.1", *flags, "train.py", *arguments],
             cwd=tmp_path,
             env=os.environ | environment,
             stdout=subprocess.PIPE,
@@ -54,13 +55,16 @@ def test_a_rank_that_fails_ends_every_node_and_restarts_restart_all(node, tmp_pa
     source = """
         import os, sys, time
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-        if (os.environ["LOCAL_RANK"], sys.argv[1]) == ("1", "second"):
+        own = sys.argv[1], os.environ["MASTER_ADDR"], os.environ.get("NCCL_SOCKET_IFNAME")
+        if (os.environ["LOCAL_RANK"], *own) == ("1", "second", "127.0.0.1", None):
             raise ValueError(f"attempt {attempt}")
         time.sleep(1000)
     """
     write(tmp_path / "train.py", source)
-    second = node("--node-rank=1", arguments=["second"])
-    first = node("--node-rank=0", "--max-restarts=1", arguments=["first"])
+    second = node("--node-rank=1", f"--rdzv-endpoint=127.0.0.1:{node.port}", arguments=["second"])
+    first = node(
+        "--node-rank=0", "--max-restarts=1", arguments=["first"], NCCL_SOCKET_IFNAME="eth7"
+    )
     _, errors, code = end(first)
     assert code == 1 and "rank 3" in errors
     assert "ValueError: attempt 0" in errors and "ValueError: attempt 1" in errors
@@ -79,6 +83,18 @@ def test_a_signal_to_one_node_ends_the_job(node, tmp_path, number):
     else:
         assert code == 1 and "its agent's launcher has ended" in errors
     all_end(ranks)
+
+
+def test_ranks_have_time_to_save_when_a_scheduler_signals_every_process(node, tmp_path):
+    slowly = "signal.signal(number, signal.SIG_IGN); time.sleep(4); open("
+    write(tmp_path / "train.py", WAITING.replace("open(", slowly))
+    nodes = [node("--rdzv-conf=is_host=1"), node("--rdzv-conf=is_host=0")]
+    ranks = [int(nodes[0].stdout.readline()) for _ in range(4)]
+    agents = {psutil.Process(rank).ppid() for rank in ranks}
+    for pid in (*(each.pid for each in nodes), *agents, *ranks):
+        os.kill(pid, signal.SIGTERM)
+    assert [end(each)[2] for each in nodes] == [143, 143]
+    assert len(list(tmp_path.glob("saved-*"))) == 4
 
 
 def test_nodes_with_different_keys_run_apart(node, tmp_path):

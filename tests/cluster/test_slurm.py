@@ -212,7 +212,7 @@ def test_an_sbatch_script_with_torchruns_flags_has_one_controller(tmp_path):
         #SBATCH --nodes=2 --ntasks-per-node=1 --output=out
         srun {sys.executable} -m viceroy run --nnodes $SLURM_NNODES --nproc_per_node 2 \\
           --rdzv_id $SLURM_JOB_ID --rdzv_backend c10d --rdzv_endpoint localhost:{free_port()} \\
-          train.py
+          --local_addr 127.0.0.1 train.py
         echo exit $?
     """
     slurm("sbatch", write(tmp_path / "job.sh", script))

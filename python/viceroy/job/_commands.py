@@ -1,6 +1,7 @@
 """Running other programs on hosts: a command on each, or a shell on one."""
 
 import contextlib
+import contextvars
 import fcntl
 import os
 import select
@@ -14,7 +15,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from viceroy._runtime.future import Steps
 from viceroy.actor import Actor, Channel, Future, HostMesh, Port, ProcMesh, context, endpoint
 
 
@@ -76,16 +76,19 @@ def exec_command(
     runners = chosen.spawn("command", _Runner)
     statuses = runners.run.call(list(cmd), dict(env or {}), workdir, output_dir)
 
-    def finish() -> Steps[int]:
-        try:
-            highest: int = max((yield from statuses._as_steps()).values())
-        except Exception:
-            yield from procs.stop(timeout=0)._as_steps()
-            raise
-        yield from procs.stop()._as_steps()
-        return highest
+    port, outcome = Channel[int].open(once=True)
 
-    return Future._of(finish())
+    def finish() -> None:
+        error = statuses.exception()
+        procs.stop(timeout=0 if error else None).exception()
+        if error:
+            port.exception(error)
+        else:
+            port.send(max(statuses.get().values()))
+
+    # No daemon: as in Monarch, a command that nobody waits for still runs to its end.
+    threading.Thread(target=contextvars.copy_context().run, args=[finish]).start()
+    return outcome.recv()
 
 
 class _Terminal(Actor):

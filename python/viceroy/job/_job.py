@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from viceroy import _workspace
-from viceroy.actor import HostMesh
+from viceroy.actor import Future, HostMesh
 
 DEFAULT_JOB_PATH = ".monarch/job_state.pkl"
 _HEADER = b"viceroy job 1\n"
@@ -26,6 +26,12 @@ class JobError(RuntimeError):
 
 class Unanswered(JobError):
     """The scheduler could not be asked, so the job may well be healthy."""
+
+
+def wait_for(future: Future[Any]) -> None:
+    """Without the warning of `get` in async code, from which a job's methods may be called."""
+    if error := future.exception():
+        raise error
 
 
 @dataclass
@@ -148,10 +154,14 @@ class JobTrait(abc.ABC):
 
     def _use_cache(self, path: Path) -> None:
         if path.exists() and (cached := job_load(path)).active:
-            if self._running is None and cached.can_run(self):
-                self._running, self.apply_id = cached._running, cached.apply_id
-            elif cached.apply_id != self.apply_id:
-                cached.kill()
+            try:
+                if self._running is None and cached.can_run(self):
+                    self._running, self.apply_id = cached._running, cached.apply_id
+                elif cached.apply_id != self.apply_id:
+                    cached.kill()
+            except JobError as error:
+                error.add_note(f"That concerns the job in {path}. To forget it, remove that file.")
+                raise
         path.parent.mkdir(parents=True, exist_ok=True)
         self.apply()
         assert self._running is not None
@@ -201,7 +211,7 @@ class JobTrait(abc.ABC):
         hosts = dict(state._hosts)
         for mount in self._mounts:
             for name in mount.meshes or list(hosts):
-                _workspace.copy(getattr(state, name), mount.source, mount.place).get()
+                wait_for(_workspace.copy(getattr(state, name), mount.source, mount.place))
                 if mount.python and (mount.source / mount.python).exists():
                     python = os.path.join(mount.place, mount.python)
                     hosts[name] = hosts[name].with_python_executable(python)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 from viceroy import views
 from viceroy._runtime import addresses, connection
 from viceroy.actor import HostMesh, SupervisionError, attach_to_workers
-from viceroy.job._job import JobError, JobState, JobTrait, Unanswered
+from viceroy.job._job import JobError, JobState, JobTrait, Unanswered, wait_for
 from viceroy.views import progress
 
 _PORTS_TRIED = 100
@@ -187,7 +187,7 @@ class Launcher(JobTrait):
         try:
             while isinstance(ready.exception(1), TimeoutError):
                 wait.show(Status([None] * len(workers), "connecting to the agents"))
-            ready.get()
+            wait_for(ready)
         except SupervisionError as error:
             self._poll()  # The scheduler may know better.
             raise JobError(f"{self._name()}: {error}") from None
@@ -208,7 +208,7 @@ class Launcher(JobTrait):
             self._note_saved()
 
     def _leave(self, name: str, hosts: HostMesh) -> None:
-        hosts.shutdown().get()
+        wait_for(hosts.shutdown())
 
     def __repr__(self) -> str:
         running = self._running

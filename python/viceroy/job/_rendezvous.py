@@ -3,7 +3,7 @@
 Node 0 listens at the endpoint, and becomes the controller of all. Each other node starts an agent,
 and keeps its connection open until the job ends. Messages are lines of JSON:
 
-    node    {"viceroy": 1, "job": [id, nodes, ranks a node], "rank", "program", "agent", "proof"}
+    node    {"viceroy": 1, "job": [id, nodes, ranks a node], "rank", "own", "agent", "proof"}
     node 0  {"welcome": true} or {"error": text}
     node 0  {"apart": rank}, if the nodes' cluster keys differ; or, at the end, {"exit": status}
     node    {"signal": number}, at any time
@@ -85,7 +85,7 @@ class _Node:
 
 
 def _proof(hello: Json) -> str:
-    signed = json.dumps([hello.get(name) for name in ("job", "rank", "program", "agent")])
+    signed = json.dumps([hello.get(name) for name in ("job", "rank", "own", "agent")])
     return hmac.new(
         cluster_key.read().encode(), f"rendezvous {signed}".encode(), "sha256"
     ).hexdigest()
@@ -93,6 +93,16 @@ def _proof(hello: Json) -> str:
 
 def _job(options: Options) -> list[Any]:
     return [options.run_id, options.nodes, options.per_node]
+
+
+def _surroundings(options: Options) -> Json:
+    """What may differ between nodes, and ranks would otherwise get from node 0."""
+    return {
+        "program": options.program,
+        "directory": os.getcwd(),
+        "master_addr": options.master_addr,
+        "nccl": {name: value for name, value in os.environ.items() if name.startswith("NCCL_")},
+    }
 
 
 def _endpoint(options: Options) -> str:
@@ -103,7 +113,7 @@ def run(options: Options, run_ranks: RunRanks) -> int:
     """Returns the job's exit status, on every node."""
     if not options.master_port:
         raise JobError("several nodes cannot meet at port 0; choose a port")
-    listener = None if options.node_rank else _listen(options)
+    listener = None if options.is_host is False else _listen(options)
     if listener is None:
         status = _follow(options)
     else:
@@ -116,26 +126,23 @@ def run(options: Options, run_ranks: RunRanks) -> int:
 
 def _listen(options: Options) -> socket.socket | None:
     """None if another node is to. As in torchrun, that is the first to bind the endpoint."""
-    host, is_chosen = options.master_addr, options.node_rank == 0
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        if not is_chosen:
+        if not options.is_host:
+            family, *_, address = socket.getaddrinfo(options.master_addr, 0)[0]
             with socket.socket(family) as probe:
                 probe.bind(address)
-        # A machine's own name often gives a loopback address, there and nowhere else.
-        is_private = (
-            host in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback
-        )
-        both = not is_private and socket.has_dualstack_ipv6()
+        # Like torch's store, at every address: this node's name for itself may be "localhost".
+        host = options.local_addr if options.local_addr in ("127.0.0.1", "localhost") else ""
+        both = not host and socket.has_dualstack_ipv6()
         return socket.create_server(
-            (address[0] if is_private else "", options.master_port),
-            family=socket.AF_INET6 if both else family,
+            (host, options.master_port),
+            family=socket.AF_INET6 if both else socket.AF_INET,
             backlog=4096,
             dualstack_ipv6=both,
         )
     except OSError as error:
         is_anothers = error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
-        if not is_chosen and (is_anothers or isinstance(error, socket.gaierror)):
+        if not options.is_host and (is_anothers or isinstance(error, socket.gaierror)):
             return None
         raise JobError(f"node 0 cannot listen at {_endpoint(options)}: {error.strerror}") from None
 
@@ -164,7 +171,9 @@ def _gather(options: Options, listener: socket.socket, lines: contextlib.ExitSta
             for line in nodes:
                 line.send(error=str(error))
             raise
-    return sorted(nodes.values(), key=lambda node: node.hello["rank"] or 0)
+    return sorted(
+        nodes.values(), key=lambda node: (node.hello["rank"], str(node.hello.get("agent")))
+    )
 
 
 def _hear(options: Options, line: _Line, strangers: list[_Line], nodes: dict[_Line, _Node]) -> None:
@@ -179,7 +188,7 @@ def _hear(options: Options, line: _Line, strangers: list[_Line], nodes: dict[_Li
             raise ConnectionError(f"node 0 has {flags} {_job(options)}, not {hello.get('job')}")
         has_key = hmac.compare_digest(ascii(hello.get("proof")), ascii(_proof(hello)))
         if options.node_rank is None:
-            hello["rank"] = None
+            hello["rank"] = 0
         elif rank not in range(1, options.nodes) or rank in taken:
             raise ConnectionError(f"each node needs a --node-rank of its own, and {rank} is none")
         strangers.remove(line)
@@ -207,7 +216,7 @@ def _lead(options: Options, nodes: list[_Node], run_ranks: RunRanks) -> int | No
         for rank, node in enumerate(nodes, 1):
             node.line.send(apart=rank)
         return None
-    options.programs = [options.program, *(node.hello["program"] for node in nodes)]
+    options.surroundings = [_surroundings(options), *(node.hello["own"] for node in nodes)]
     status = 1
     try:
         addresses = [_own_address(node.line) for node in nodes]
@@ -240,7 +249,11 @@ def _follow(options: Options) -> int | None:
     """None if this node is to run its own ranks."""
     line = _Line(_dial(options))
     with line.socket, _agent(options.local_addr or _own_address(line)) as own:
-        hello: Json = {"job": _job(options), "rank": options.node_rank, "program": options.program}
+        hello: Json = {
+            "job": _job(options),
+            "rank": options.node_rank,
+            "own": _surroundings(options),
+        }
         hello["agent"] = own
         line.send(viceroy=1, proof=_proof(hello), **hello)
         _expect(options, line, options.join_timeout, "is no `viceroy run`; is the port in use?")

@@ -14,7 +14,7 @@ from viceroy._runtime import cluster_key
 from viceroy._runtime.addresses import bracketed
 from viceroy.actor import HostMesh
 from viceroy.job import _holding
-from viceroy.job._job import FilePath, JobError, Unanswered
+from viceroy.job._job import FilePath, JobError, Unanswered, wait_for
 from viceroy.job._launcher import Launcher, Status, refuse_gateway
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
@@ -253,7 +253,7 @@ class KubernetesJob(Launcher):
 
     def _leave(self, name: str, hosts: HostMesh) -> None:
         """Pods that something else made keep their agents."""
-        (hosts.shutdown() if self._pods[name].template else hosts.stop()).get()
+        wait_for(hosts.shutdown() if self._pods[name].template else hosts.stop())
 
     def _release(self) -> None:
         if not self._has_objects:

@@ -16,7 +16,7 @@ _WITH_VALUE = {
     "master-addr": "the address of node 0",
     "master-port": "the port of rank 0's store; a free one by default",
     "rdzv-endpoint": "HOST:PORT where the nodes meet, in place of --master-addr and --node-rank",
-    "rdzv-conf": "join_timeout=SECONDS, for all nodes to arrive; other keys have no effect",
+    "rdzv-conf": "join_timeout=SECONDS, and is_host=1 or 0; other keys have no effect",
     "rdzv-id": "becomes TORCHELASTIC_RUN_ID",
     "max-restarts": "how often to start all ranks again after a failure",
     "role": "becomes ROLE_NAME",
@@ -76,8 +76,10 @@ class Options:
     """None until the rendezvous gives one."""
     join_timeout: int = 600
     local_addr: str | None = None
-    programs: list[list[str]] = field(default_factory=list)
-    """Each node's own `program`, if they met at a rendezvous."""
+    is_host: bool | None = None
+    """Whether this node listens at the endpoint. None if that is to be found out."""
+    surroundings: list[dict[str, Any]] = field(default_factory=list)
+    """What each node's own command had, if they met at a rendezvous."""
     master_addr: str = "127.0.0.1"
     master_port: int = 0
     run_id: str = "none"
@@ -248,9 +250,13 @@ def _fill_in(options: Options, given: dict[str, str]) -> None:
         if "node_rank" not in given or given.get("rdzv_backend", "static") != "static":
             options.node_rank = None
     for pair in given.get("rdzv_conf", "").split(","):
-        if (setting := pair.partition("="))[0].strip() in ("timeout", "join_timeout"):
-            given["rdzv_conf"] = setting[2]
+        key, _, given["rdzv_conf"] = pair.replace(" ", "").partition("=")
+        if key in ("timeout", "join_timeout"):
             options.join_timeout = number("rdzv_conf", 0, 1)
+        elif key == "is_host":
+            options.is_host = given["rdzv_conf"].lower() in ("1", "true", "t", "yes", "y")
+    if options.node_rank is not None:
+        options.is_host = options.node_rank == 0
     options.local_addr = given.get("local_addr")
     options.master_addr = given.get("master_addr", given.get("local_addr", options.master_addr))
     options.master_port = number("master_port", 29500 if options.nodes > 1 else 0, 0, 65535)

@@ -61,7 +61,7 @@ class Rank(SPMDActor):
         os.environ.update({name: str(value) for name, value in environment.items()})
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         self._no_python = options.no_python
-        self._own_program = options.programs[node] if options.programs else None
+        self._own = options.surroundings[node] if options.surroundings else {}
 
     @endpoint
     def find_master(self) -> tuple[str, int]:
@@ -70,8 +70,14 @@ class Rank(SPMDActor):
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
+        master_addr = self._own.get("master_addr", master_addr)
         os.environ.update(MASTER_ADDR=master_addr, MASTER_PORT=str(master_port))
-        first, *rest = self._own_program or script_args
+        if self._own:
+            os.chdir(self._own["directory"])
+            for name in [name for name in os.environ if name.startswith("NCCL_")]:
+                del os.environ[name]
+            os.environ.update(self._own["nccl"])
+        first, *rest = self._own.get("program", script_args)
         script_args = [mirrors.here(first), *rest]
         if not self._no_python and first != "-m" and not os.path.exists(script_args[0]):
             raise FileNotFoundError(

@@ -99,7 +99,7 @@ def test_two_nodes_train_together(tmp_path, port):
             dist.destroy_process_group()
         """)
     )
-    flags = ["--nnodes=2", f"--rdzv_endpoint=localhost:{port}"]
+    flags = ["--nnodes=2", "--local_addr=127.0.0.1", f"--rdzv_endpoint=localhost:{port}"]
     nodes = [
         subprocess.Popen(
             [*VICEROY, *flags, f"--node_rank={node}", "train.py"],
