@@ -67,7 +67,9 @@ def _settled_slots(code: CodeType) -> dict[int, tuple[int, int]]:
         instruction, end = at.pop(offset)
         effect = functools.partial(dis.stack_effect, instruction.opcode, instruction.arg)
         if (operands := _operands(instruction)) is not None:
-            settled |= dict.fromkeys(range(offset, end, 2), (offset, depth - operands))
+            # From Python 3.13 a suspended frame stands at the RESUME that follows.
+            last = end + 2 * (instruction.opname == "YIELD_VALUE")
+            settled |= dict.fromkeys(range(offset, last, 2), (offset, depth - operands))
         if instruction.opcode in dis.hasjrel:
             todo.append((instruction.argval, depth + effect(jump=True)))
         if instruction.opname not in _NO_FALL_THROUGH:
