@@ -5,6 +5,7 @@ message's own record stands for the first resumption of its task.
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,16 @@ def _wrap_tasks(loop: Any, progress: Progress, kind: type[_Wrapped], owner: Any)
         task.add_done_callback(lambda _: progress.tasks.pop(number, None))
         return task
 
+    def run_in_executor(executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+        """Awaiting it always suspends. Python 3.14's does not if the thread is quick."""
+        later: asyncio.Future[Any] = loop.create_future()
+        inner = type(loop).run_in_executor(loop, executor, func, *args)
+        asyncio.futures._chain_future(inner, later)  # type: ignore[attr-defined]
+        return later
+
     loop.set_task_factory(make)
+    if sys.version_info >= (3, 13):
+        loop.run_in_executor = run_in_executor
 
 
 class _Noted(_Wrapped):
