@@ -224,7 +224,12 @@ def test_the_scheduler_says_why_a_pod_waits(cluster):
 
 def test_a_torchrun_script_runs_in_pods(cluster, tmp_path):
     write(tmp_path / "train.py", MEETING)
-    options = ["image=i", f"kubeconfig={cluster.daemons.folder}/admin", f"port={free_port()}"]
+    write(tmp_path / "pod.yaml", "spec:\n  containers:\n    - {name: w, image: i}\n")
+    options = [
+        "pod_template=pod.yaml",
+        f"kubeconfig={cluster.daemons.folder}/admin",
+        f"port={free_port()}",
+    ]
     flags = ["--launcher=kubernetes", *(f"-o{each}" for each in options)]
     done = run(*flags, "--nnodes=2", "--nproc-per-node=2", "train.py", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, MET, "")

@@ -1,16 +1,20 @@
 """Against a real slurmctld and two slurmd, with a private configuration."""
 
 import os
+import pty
 import signal
 import socket
 import subprocess
 import sys
+import termios
 
 import pytest
 
 from daemons import (
     MEETING,
     MET,
+    TIMEOUT,
+    VICEROY,
     Daemons,
     all_end,
     ask,
@@ -142,6 +146,25 @@ print(job.job_id, *hosts.spawn_procs().spawn("workers", Worker).pid.call().get()
         assert not any(os.path.exists(f"/proc/{pid}") for pid in old)
         kernel.run("hosts.shutdown().get()")
         until(lambda: not queue())
+        kernel.run("job.kill()")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_terminal_shows_why_it_waits_and_a_signal_leaves_the_queue(tmp_path, number):
+    master, slave = pty.openpty()
+    termios.tcsetwinsize(slave, (24, 100))
+    command = [*VICEROY, "run", *FLAGS, "-oslurm_args=--hold", write(tmp_path / "train.py", "")]
+    with subprocess.Popen(command, stderr=slave) as waiting, open(master, "rb", 0) as terminal:
+        os.close(slave)
+        shown = b""
+        try:
+            while b"PENDING (JobHeld" not in shown:
+                shown += terminal.read(1)
+        finally:
+            waiting.send_signal(number)
+        waiting.wait(TIMEOUT)
+    assert b"0 of 1 host ready" in shown
+    until(lambda: not queue())
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,18 @@
 """Against a real sshd, with private keys. Its logins do not see the folder `sshd.hidden`."""
 
 import os
-import subprocess
-from types import SimpleNamespace
 
 import pytest
 
 from daemons import (
-    MEETING,
-    MET,
     TIMEOUT,
-    Daemons,
     all_end,
     ask,
     commands_with_the_key,
     free_port,
-    is_listening,
-    needs_namespaces,
-    program,
-    run,
     write,
 )
+from sshd import Sshd
 from viceroy import debug
 from viceroy.actor import Actor, endpoint
 from viceroy.job import JobError, SSHJob
@@ -28,43 +20,9 @@ from viceroy.job import JobError, SSHJob
 
 @pytest.fixture(scope="module")
 def sshd():
-    server, _, keygen = map(program, ("sshd", "ssh", "ssh-keygen"))
-    needs_namespaces()
-    with Daemons() as daemons:
-        folder, port = daemons.folder, free_port()
-        for name in ("host", "user", "stranger"):
-            subprocess.run([keygen, "-q", "-ted25519", "-N", "", "-f", folder / name], check=True)
-        server_settings = f"""
-            ListenAddress 127.0.0.1:{port}
-            HostKey {folder}/host
-            AuthorizedKeysFile {folder}/user.pub
-            PidFile none
-            StrictModes no
-            SetEnv HOME={folder}
-        """
-        client_settings = f"""
-            Host refusing
-              Port {free_port()}
-            Host foreign
-              IdentityFile {folder}/stranger
-            Host !foreign *
-              IdentityFile {folder}/user
-            Host *
-              HostName 127.0.0.1
-              Port {port}
-              HostKeyAlias test
-              IdentitiesOnly yes
-              KexAlgorithms curve25519-sha256
-              UserKnownHostsFile {folder}/known
-        """
-        write(folder / "known", f"test {(folder / 'host.pub').read_text()}")
-        (folder / "hidden").mkdir()
-        mounts = f"mount -t tmpfs none {folder}/hidden && mount -t tmpfs none /run"
-        start = f"exec {server} -De -f {write(folder / 'sshd_config', server_settings)}"
-        daemons.start("unshare", "--mount", "sh", "-c", f"{mounts} && mkdir /run/sshd && {start}")
-        daemons.until(lambda: is_listening(port))
-        arguments = ["-F", str(write(folder / "ssh_config", client_settings))]
-        yield SimpleNamespace(arguments=arguments, hidden=folder / "hidden")
+    with Sshd() as sshd:
+        sshd.serve("127.0.0.1")
+        yield sshd
 
 
 def job_on(sshd, hosts, **options):
@@ -142,17 +100,3 @@ def test_a_hosts_own_folder_of_that_path_is_left_alone(sshd, hosts, monkeypatch)
     assert value == "new"
     assert directory.startswith(f"{os.environ['XDG_CACHE_HOME']}/viceroy/workspaces/")
     assert ask(hosts, f"Path('{source}').read_text()") == ["def step(): return 0"] * 2
-
-
-def test_a_torchrun_script_runs_on_the_hosts_of_a_file(sshd):
-    project = sshd.hidden / "torchrun"
-    write(project / "meeting.py", MEETING)
-    write(project / "train.py", "import os, meeting\nassert os.environ['TOKEN'] == 'a b'")
-    write(project / "hostfile", "one slots=2\ntwo slots=2\n")
-    options = [f"ssh_args={' '.join(sshd.arguments)}", "bind_to=127.0.0.1", "monarch_port=0"]
-    flags = ["--hostfile=hostfile", "--env=TOKEN=a b", *(f"-o{each}" for each in options)]
-    done = run(*flags, "train.py", cwd=project)
-    assert done.returncode == 1
-    assert "has no train.py; --sync-workspace" in done.stderr
-    done = run(*flags, "--sync-workspace", "train.py", cwd=project)
-    assert (done.returncode, done.stdout, done.stderr) == (0, MET, "")
