@@ -59,6 +59,12 @@ def controller_traffic() -> tuple[int, int]:
     return len(sent), sum(sent)
 
 
+def controller_cpu() -> float:
+    """Its own seconds and its agent's: the part of a call that more machines would not share."""
+    threads = Path(f"/proc/{connection.current().agent.pid}/task").glob("*/schedstat")
+    return time.process_time() + sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+
+
 def seconds_to_hear(mesh: Any, strike: Any) -> float:
     """Until the news is in the caller's inbox. Raising it goes on to fetch evidence and a trace."""
     pending = mesh.hang.call_one()
@@ -74,15 +80,16 @@ def measure(machines: list[namespaces.Host], per_host: int) -> dict[str, float]:
     mesh = attached.spawn_procs({"gpus": per_host}).spawn("ranks", Rank)
     pids = list(mesh.pid.call().get().values())
     figures = {"ranks": len(pids), "hosts": len(machines), "spawn": time.perf_counter() - start}
-    figures["stacks"] = median_seconds(lambda: debug.stacks(mesh), 3)
+    figures["stacks"] = median_seconds(lambda: debug.stacks(mesh), 5)
 
     # Hosts that were slow to start were dialled directly. Those connections close when idle.
     deadline = time.monotonic() + 25
     while controller_traffic()[0] > 8 and time.monotonic() < deadline:
         mesh.nothing.call().get()
     calls = 20 if len(pids) > 500 else 100
-    _, before = controller_traffic()
+    (_, before), cpu_before = controller_traffic(), controller_cpu()
     figures["call"] = median_seconds(lambda: mesh.nothing.call().get(), calls)
+    figures["cpu"] = (controller_cpu() - cpu_before) / calls
     figures["sockets"], after = controller_traffic()
     figures["bytes"] = (after - before) / calls
 
@@ -165,13 +172,13 @@ def main() -> None:
     with namespaces.Network() as network:
         machines = network.start_agents(max(9, *(count for count, _ in sizes)))
         hops(machines)
-        print("ranks hosts  spawn s   call ms  stacks ms  sockets  bytes a cast  dead proc ms")
+        print("ranks hosts  spawn s   call ms  stacks ms  sockets  bytes a cast  dead ms  CPU ms")
         for count, per_host in sizes:
             rows.append(row := measure(machines[:count], per_host))
             print(
                 f"{row['ranks']:5} {count:5} {row['spawn']:8.2f} {row['call'] * 1e3:9.1f} "
                 f"{row['stacks'] * 1e3:10.1f} {row['sockets']:8} {row['bytes']:13.0f} "
-                f"{row['dead'] * 1e3:13.1f}",
+                f"{row['dead'] * 1e3:8.1f} {row['cpu'] * 1e3:7.2f}",
                 flush=True,
             )
     for name in ("spawn", "call", "stacks"):

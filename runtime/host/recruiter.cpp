@@ -23,6 +23,8 @@ constexpr auto greeting_patience = 3s;
 /// also the shortest timeout, since a detour round a frozen parent takes two seconds.
 constexpr int suspicious = 3s / tick;
 
+constexpr auto starving = "; the controller has too many open files (see `ulimit -Hn`)";
+
 int in_ticks(Seconds time) { return static_cast<int>(std::min(std::ceil(time / tick), 1e9)); }
 
 /// An agent's answer is "refusal" if it will never serve this controller, "later" if it may, and
@@ -87,9 +89,11 @@ void Recruiter::greet(HostId host, const std::string& address, json question,
                    {"session", cluster_.terms().session},
                    {"host", host},
                    {"from", os::host_name()}});
+  // Only a request to exit is not repeated.
+  const auto patience = greeting_patience * (question["ask"] == "exit" ? 4 : 1);
   greetings_.run(
-      [address, key = key_, text = question.dump()] {
-        return transport::greet(address, key, text, greeting_patience);
+      [address, patience, key = key_, text = question.dump()] {
+        return transport::greet(address, key, text, patience);
       },
       std::move(done));
 }
@@ -185,8 +189,8 @@ void Recruiter::judge() {
   for (const auto& [host, timeout] : expired) {
     cluster_.bid_farewell(host, "its controller gave it up");  // It may only be frozen.
     cluster_.mark_lost(
-        host, std::format("its host {} did not answer for {:g} s", cluster_.member(host).label(),
-                          Seconds(timeout * tick).count()));
+        host, std::format("its host {} did not answer for {:g} s{}", cluster_.member(host).label(),
+                          Seconds(timeout * tick).count(), board_->starved() ? starving : ""));
   }
 }
 

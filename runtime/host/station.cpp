@@ -1,15 +1,11 @@
 #include "host/station.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
-
-#include "os/error.hpp"
 
 namespace viceroy::host {
 namespace fs = std::filesystem;
@@ -24,19 +20,6 @@ constexpr auto last_words = 3s;
 // An agent that a launcher holds ends with that anyway, so its ranks get time for a checkpoint.
 constexpr auto last_checkpoint = 25s;
 
-/// Removes the folders of stations that were killed. One that has not yet locked its own has put
-/// nothing in it.
-void clear_up(const fs::path& base) {
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(base)) {
-    if (!entry.path().filename().string().starts_with("agent-")) continue;
-    const os::Fd folder(::open(entry.path().c_str(), O_RDONLY | O_CLOEXEC));
-    if (fs::exists(entry.path() / "claimed", ignored) &&
-        ::flock(folder.get(), LOCK_EX | LOCK_NB) == 0)
-      fs::remove_all(entry, ignored);
-  }
-}
-
 std::string port_of(const std::string& endpoint) { return endpoint.substr(endpoint.rfind(':')); }
 }  // namespace
 
@@ -49,6 +32,7 @@ Station::Station(const fs::path& base, std::string python, const json& settings)
                  exit("its agent got " + os::describe_signal(signal),
                       signal == SIGTERM ? grace : 0s);
                }),
+      folder_(base, "agent-"),
       board_(loop_, settings.at("key")) {
   board_.on_frame = [this](auto frame, const auto& caller) { take_frame(frame, caller); };
   board_.on_refusal = [this] {
@@ -69,14 +53,6 @@ Station::Station(const fs::path& base, std::string python, const json& settings)
   }
   listen(settings);
 
-  clear_up(base);
-  std::string pattern = base / "agent-XXXXXX";
-  os::check(::mkdtemp(pattern.data()) == nullptr ? -1 : 0, "cannot make " + pattern);
-  directory_ = pattern;
-  claim_ = os::Fd::open(directory_, O_RDONLY);
-  os::check(::flock(claim_.get(), LOCK_EX), "cannot lock " + pattern);
-  os::Fd::open(directory_ / "claimed", O_CREAT | O_WRONLY);
-
   const std::string name = settings.value("name", "");
   std::cout << "viceroy agent listening at "
             << (name.empty() ? endpoint_ : "tcp://" + name + port_of(endpoint_)) << '\n'
@@ -85,7 +61,6 @@ Station::Station(const fs::path& base, std::string python, const json& settings)
 
 Station::~Station() {
   std::error_code ignored;
-  fs::remove_all(directory_, ignored);
   if (endpoint_.starts_with("ipc://") && endpoint_[6] != '@')
     fs::remove(endpoint_.substr(6), ignored);
 }
@@ -132,7 +107,7 @@ void Station::serve() {
   agent_.reset();
   os::kill_descendants();
   std::error_code ignored;
-  fs::remove_all(directory_ / "session", ignored);
+  fs::remove_all(folder_.path() / "session", ignored);
   board_.hang_up();
 }
 
@@ -165,11 +140,12 @@ json Station::answer(const json& question) {
     return question.at("session") == terms.session && question.at("host") == terms.host;
   };
   const bool serving = agent_ && asks(agent_->cluster().terms());
+  // The farewell may overtake the request to exit.
+  if (question.at("ask") == "exit" && (agent_ ? serving : asks(former_))) exit("it was shut down");
   json reply = json::object();
   if (!serving && question.at("ask") != "join")
     return {{"refusal", asks(former_) ? ending_ : "its agent was restarted"}};
   if (!serving) reply = join(question);
-  if (question.at("ask") == "exit") exit("it was shut down");
   reply["name"] = os::host_name();
   if (!nearby_.empty()) reply["nearby"] = nearby_;
   return reply;
@@ -189,10 +165,11 @@ json Station::join(const json& question) {
     return {{"later", "its agent is serving another controller, on " + controller_}};
   }
   controller_ = question.at("from");
-  fs::create_directory(directory_ / "session");
+  fs::create_directory(folder_.path() / "session");
   // Agents that share a machine, as stand-ins for hosts, need names of their own.
   const auto suffix = endpoint_.starts_with("ipc") ? "/" + std::to_string(terms.host) : "";
-  agent_.emplace(Agent::Settings{directory_ / "session", python_, os::host_name() + suffix, terms});
+  agent_.emplace(
+      Agent::Settings{folder_.path() / "session", python_, os::host_name() + suffix, terms});
   agent_->cluster().connect(board_);
   return {{"was", former_.session == terms.session ? former_.host : 0}};
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "host/agent.hpp"
+#include "os/own_folder.hpp"
 
 namespace viceroy::host {
 /// A host that waits for controllers, and is the `Agent` of one at a time. Each leaves no process
@@ -32,11 +33,10 @@ class Station {
   std::string versions_;
   os::EventLoop loop_;
   os::Signals signals_;
+  os::OwnFolder folder_;
   transport::Switchboard board_;
   std::string endpoint_;
   std::string nearby_;
-  std::filesystem::path directory_;
-  os::Fd claim_;  // A lock on the folder, which shows that this process lives.
   std::optional<os::EventLoop::Watch> input_;
   std::optional<Agent> agent_;
   std::string controller_;  // The name of its host.

@@ -1,6 +1,7 @@
 #include "transport/curve.hpp"
 
 #include <array>
+#include <atomic>
 #include <stdexcept>
 
 namespace viceroy::transport {
@@ -65,8 +66,9 @@ bool Curve::admits(std::string_view public_key) const {
 }
 
 zmq::socket_t monitor(zmq::context_t& context, zmq::socket_t& socket, int events) {
-  const char* const name = "inproc://monitor";
-  if (::zmq_socket_monitor(socket.handle(), name, events) != 0) throw zmq::error_t();
+  static std::atomic<unsigned> made;
+  const std::string name = "inproc://monitor-" + std::to_string(made++);
+  if (::zmq_socket_monitor(socket.handle(), name.c_str(), events) != 0) throw zmq::error_t();
   zmq::socket_t receiver(context, zmq::socket_type::pair);
   receiver.set(zmq::sockopt::rcvhwm, 0);  // A full monitor would block ZeroMQ's thread.
   receiver.connect(name);

@@ -83,7 +83,8 @@ Greeted greet(const std::string& address, const std::string& key, const std::str
   Greeted knock = (address.starts_with("ipc") ? knock_on_path : knock_on_port)(address, patience);
   if (knock.outcome != Outcome::answered) return knock;
 
-  zmq::context_t context;
+  // One for all, and never ended: ZeroMQ aborts if it lacks descriptors to start another.
+  static zmq::context_t& context = *new zmq::context_t;
   zmq::socket_t socket = Curve(key).dialler(context);
   // An agent cannot read the first word of a peer with another key, and hangs up.
   zmq::socket_t failures =

@@ -102,6 +102,7 @@ void Switchboard::dial(const std::string& endpoint, std::string_view frame) try 
     socket.set(zmq::sockopt::linger, last_words_ms);
     socket.set(zmq::sockopt::ipv6, endpoint.starts_with("tcp://["));
     socket.connect(endpoint);
+    starved_ = false;
     const auto take = [this](Frames& frames) { on_frame(frames.back().to_string_view(), {}); };
     found = own.dialled.try_emplace(endpoint, own.loop, std::move(socket), take).first;
   }
@@ -111,7 +112,8 @@ void Switchboard::dial(const std::string& endpoint, std::string_view frame) try 
   // ZeroMQ stops redialling a peer that broke the protocol, as one with another key does.
   if (!line.socket.send(zmq::buffer(frame), zmq::send_flags::dontwait)) line.used = false;
 } catch (const zmq::error_t& error) {
-  if (error.num() != EMFILE) throw;  // Short of descriptors, the frame is lost like any other.
+  if (error.num() != EMFILE) throw;
+  starved_ = true;  // The frame is lost like any other.
 }
 
 void Switchboard::answer(const std::string& caller, std::string_view frame) {

@@ -29,6 +29,9 @@ class Switchboard {
   /// Closes all that this end dialled, once they have sent what they hold.
   void hang_up();
 
+  /// Whether the latest connection could not be made for lack of descriptors.
+  bool starved() const { return starved_; }
+
   /// `caller` is empty on a connection that this end dialled.
   std::function<void(std::string_view frame, const std::string& caller)> on_frame;
   std::function<void()> on_refusal = [] {};
@@ -36,5 +39,6 @@ class Switchboard {
  private:
   struct Sockets;
   std::unique_ptr<Sockets> sockets_;
+  bool starved_ = false;
 };
 }  // namespace viceroy::transport

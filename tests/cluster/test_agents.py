@@ -242,6 +242,8 @@ def test_an_address_with_no_agent_is_named_with_the_cause():
             hosts.initialized.get(60)
     assert re.search(f"{workers[0]} .*no agent is listening", str(raised.value))
     assert re.search(f"{workers[1]} .*not a Viceroy agent", str(raised.value))
+    error = runners(hosts).run.call(int).exception(60)
+    assert error.ranks == [0, 1] and "wake" not in str(error)
 
 
 def test_too_few_descriptors_fail_the_spawn_and_spare_the_agent(start):

@@ -19,10 +19,12 @@ def explain(error: Any, call: CallInfo) -> None:
             error.add_note(advice)
 
     if dead:
-        finding = _first_finding(call, at_once=True)
-        if finding and finding.kind in _CAUSES_OF_DEATH:
-            error.add_note(str(finding))
-            dead = _culprits(finding, call) or dead
+        findings = _findings(call, at_once=True)
+        if findings and findings[0].kind in _CAUSES_OF_DEATH:
+            error.add_note(str(findings[0]))
+            # No host is lost in another's wake.
+            causes = [findings[0], *(each for each in findings if each.kind == "unreachable")]
+            dead = [rank for each in causes for rank in _culprits(each, call)] or dead
         error.ranks = sorted({*origins, *dead})
     elif not origins:  # All that failed were waiting for someone else.
         if finding := _first_finding(call, at_once=False):
@@ -38,11 +40,15 @@ def explain(error: Any, call: CallInfo) -> None:
                 )
 
 
-def _first_finding(call: CallInfo, at_once: bool) -> Finding | None:
+def _findings(call: CallInfo, at_once: bool) -> list[Finding]:
     from viceroy.diagnosis.examine import examine
 
     report = examine([call.target], watch=0, patience=0) if at_once else examine([call.target])
-    return next(iter(report.findings), None)
+    return list(report.findings)
+
+
+def _first_finding(call: CallInfo, at_once: bool) -> Finding | None:
+    return next(iter(_findings(call, at_once)), None)
 
 
 def _culprits(finding: Finding, call: CallInfo) -> list[int]:
