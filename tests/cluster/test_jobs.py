@@ -123,6 +123,12 @@ def test_an_unreadable_cache_is_named_and_kept(tmp_path, content):
     assert (tmp_path / "cache").read_bytes() == content
 
 
+def test_a_local_job_runs_its_client_script(tmp_path):
+    job = LocalJob()
+    job.apply(client_script=str(write(tmp_path / "client.py", "import monarch; exit(4)")))
+    assert job.process.wait(TIMEOUT) == 4 and job_loads(job.dumps()).process is None
+
+
 def test_the_current_job_is_a_variable_of_the_project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(FileNotFoundError, match="set_current_job"):

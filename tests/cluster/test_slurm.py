@@ -94,7 +94,7 @@ def clean_queue(cluster, tmp_path, monkeypatch):
     until(lambda: not queue(), "an empty queue")
 
 
-def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path):
+def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path, faults):
     job = SlurmJob({"a": 1, "b": 1}, slurm_args=["--comment mine"], time_limit="5", **LOOPBACK)
     state = job.state()
     node = "os.environ['SLURMD_NODENAME']"
@@ -105,6 +105,7 @@ def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path):
 
     # A lost agent does not cost the place in the queue.
     number = job.job_id
+    state.a.spawn_procs(bootstrap=int).initialized.get(TIMEOUT)
     os.kill(agents[1], signal.SIGKILL)
     until(lambda: state.b.initialized.exception())
     assert ask(job.state().b, node) == ["n2"]
@@ -113,6 +114,7 @@ def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path):
     job.kill()
     until(lambda: not queue())
     all_end(agents)
+    assert faults.empty()
     assert list((tmp_path / ".monarch").iterdir()) == []
 
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from viceroy.job import _holding
 from viceroy.job._holding import Held
-from viceroy.job._job import DEFAULT_JOB_PATH, FilePath, JobError, JobState, Unanswered
+from viceroy.job._job import DEFAULT_JOB_PATH, FilePath, JobError, JobState, Unanswered, wait_for
 from viceroy.job._launcher import Launcher, Status, agent_arguments, ports_from, refuse_gateway
 
 _BATCH = "VICEROY_SLURM_CLIENT"
@@ -227,6 +227,8 @@ class SlurmJob(Launcher):
         output, running = self._step().read()
         self._step_started = running and not (_TASK_ENDED.search(output) or self._has_lost_hosts())
         if not self._step_started:
+            for hosts in (self._own_hosts() or {}).values():
+                wait_for(hosts.stop())  # Or the end of their procs would be a fault.
             self._step().kill()
             self._forget_hosts()
         return super()._state()
