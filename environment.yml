@@ -21,7 +21,7 @@ dependencies:
   - xeus=6
   - xeus-zmq=4
   - xeus-python=0.18
-  - zeromq
+  - zeromq>=4.3.5  # Some older ones have holes in CURVE's handshake.
   - cppzmq
   - nlohmann_json
   - elfutils

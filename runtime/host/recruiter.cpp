@@ -50,7 +50,7 @@ HostId Recruiter::attach(const json& request) {
     board_.emplace(loop_, key_);
     board_->on_frame = [this](auto frame, const auto& caller) { cluster_.receive(frame, caller); };
     cluster_.connect(*board_);
-  } else if (request.at("key") != key_) {
+  } else if (request.value("key", key_) != key_) {
     throw std::invalid_argument(
         "the cluster key has changed since this controller first used it; restart the controller");
   }

@@ -290,6 +290,16 @@ def test_an_actor_on_another_host_spawns_on_the_controllers(start):
     assert mesh.run.call_one(spawn, this_host()).get(60) == connection.current().agent.pid
 
 
+def test_an_actor_on_another_host_attaches_with_the_controllers_key(start):
+    key = {"VICEROY_KEY": cluster_key.read(), "VICEROY_KEY_FILE": "/dev/null/none"}
+    first, second = start(env=key), start()
+    mesh = runners(attach(first.address))
+    found = mesh.run.call_one(
+        lambda address: runners(attach(address)).run.call_one(os.getppid).get(60), second.address
+    )
+    assert found.get(60) == second.process.pid
+
+
 @pytest.mark.parametrize(
     ("written", "meant"),
     [

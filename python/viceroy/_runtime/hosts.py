@@ -32,7 +32,9 @@ def _ask(operation: str, request: Any) -> Future[Any]:
 
 
 def _attach(workers: list[str], local: bool) -> Slice:
-    request = station.credentials(cluster_key.read()) | {
+    # On another host there may be no key to read, and host 0's agent has it already.
+    on_host_0 = connection.current().address[1] == 0
+    request = (station.credentials(cluster_key.read()) if on_host_0 else {}) | {
         "addresses": workers,
         "local": local,
         "patience": config.seconds("host_spawn_ready_timeout"),
