@@ -144,6 +144,13 @@ class Trainer(Actor):
         return os.getpid(), os.getppid()
 
     @endpoint
+    def leave_early(self):
+        for _ in self.replica.steps(10**9):
+            if self.index == 0:
+                return
+            self.replica.commit()
+
+    @endpoint
     def forget_to_commit(self):
         for _ in self.replica.steps(10**9):
             pass

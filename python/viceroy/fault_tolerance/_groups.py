@@ -22,7 +22,7 @@ from viceroy.replicas._handle import ReplicaEndpoint, Replicas, count_of, plan_f
 from viceroy.replicas._relay import Answer, Request
 from viceroy.replicas._supervisor import LANE, Plan, Slot, Supervisor, run_on
 
-_LONGEST_WATCH = 5.0  # Seconds between looks at whether a replica is holding up the others.
+_LONGEST_WATCH = 3.0  # Seconds between looks at whether a replica is holding up the others.
 
 
 @dataclass
@@ -192,20 +192,24 @@ class _Training(Supervisor):
                 for slot, wait in zip(lives, waits, strict=True)
                 if slot in run.since and self._life.get(slot) == lives[slot]
             }
-            if any((waited.get(slot) or 0) > self._timeout for slot in self._up()):
+            longest = max((waited.get(slot) or 0 for slot in self._up()), default=0)
+            if any(slot.state == "up" for slot in run.answers) and longest > interval:
+                self._end_wait_for_finished(waited, interval)
+            elif longest > self._timeout:
                 self._end_wait(run, waited)
+
+    def _end_wait_for_finished(self, waited: dict[Slot, float | None], patience: float) -> None:
+        """No quorum can form without a replica that has returned from the call."""
+        for slot, wait in waited.items():
+            if slot.state == "up" and (wait or 0) > patience:
+                self.fail(slot, "it was still training when another had returned from the call")
 
     def _end_wait(self, run: _Run, waited: dict[Slot, float | None]) -> None:
         late = [slot for slot, wait in waited.items() if wait is None]
         for slot in late:
             if time.monotonic() - run.since[slot] > self._timeout:
                 self.fail(slot, f"it has kept the others waiting for over {self._timeout:g} s")
-        if not late and run.answers:
-            for slot in list(run.answers):
-                if slot.state == "up":
-                    self.fail(slot, "it left the call while the others were still training")
-            run.answers.clear()
-        elif not late:
+        if not late:  # All wait for each other, so the fault is in a connection.
             for slot in waited:
                 services.tell(slot.target, _services.interrupt, lane=LANE)
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from viceroy._runtime import connection, instance
 from viceroy.debug import pauses
+from viceroy.spmd import _network
+from viceroy.spmd._mesh import _place_in
 
 if TYPE_CHECKING:
     from viceroy.fault_tolerance._member import Member
@@ -94,18 +96,12 @@ def serve_lighthouse(min_replicas: int) -> Address:
 
 def take_place(place: Place, dead: set[int]) -> None:
     """Also sets torchrun's variables, in which the world is this replica group."""
-    procs, rank = instance.root.mesh, instance.root.rank.rank
-    world, local = len(procs.ranks), procs.route.per_host
-    variables = {
-        "MASTER_ADDR": place.group_store[0],
-        "MASTER_PORT": place.group_store[1],
-        "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is being served already.
-        "RANK": rank,
-        "WORLD_SIZE": world,
-        "LOCAL_RANK": rank % local,
-        "LOCAL_WORLD_SIZE": local,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.update(
+        _place_in(instance.root.mesh, instance.root.rank.rank) | _network.backend_variables(),
+        MASTER_ADDR=place.group_store[0],
+        MASTER_PORT=str(place.group_store[1]),
+        TORCHELASTIC_USE_AGENT_STORE="True",  # The store is being served already.
+    )
     known.place = place
     learn_of_deaths(dead)
 

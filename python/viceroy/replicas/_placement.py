@@ -59,6 +59,8 @@ class Allocation:
         self._make_job = make_job
         self._replica = replica
         self._job: Any = None
+        self._closed = False
+        self._lock = threading.Lock()
 
     async def renew(self) -> HostMesh:
         """Gives back the last job, and waits for the hosts of a new one."""
@@ -67,19 +69,29 @@ class Allocation:
         return _without_lone_host(hosts)
 
     def _renew(self) -> Any:
-        self.release()
-        self._job = job = self._make_job(self._replica)
-        if not hasattr(job, "state"):
-            self._job = None
-            raise TypeError(f"job must return a job, such as a SlurmJob, not {job!r}")
+        with self._lock:
+            self._release()
+            if self._closed:
+                raise RuntimeError("the replicas have been stopped")
+            job = self._make_job(self._replica)
+            if not hasattr(job, "state"):
+                raise TypeError(f"job must return a job, such as a SlurmJob, not {job!r}")
+            job.apply()
+            self._job = job
         meshes = list(job.state(cached_path=None)._hosts.values())
         if len(meshes) != 1:
             raise ValueError(f"a replica's job must have one mesh of hosts, not {len(meshes)}")
         return meshes[0]
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """Gives back the job, even one that is still in the scheduler's queue."""
+        with self._lock:
+            self._closed = True
+            self._release()
+
+    def _release(self) -> None:
         job, self._job = self._job, None
-        if job is not None and job.active:
+        if job is not None:
             job.kill()
 
 

@@ -222,7 +222,7 @@ class Supervisor(Actor):
             await Future._of(_all(ownership.begin_stop(procs._as_target(), "stopped", timeout)))
             ownership.end_stop(procs._as_target())
         if slot.allocation is not None:
-            await asyncio.to_thread(slot.allocation.release)
+            await asyncio.to_thread(slot.allocation.close)
 
     def note(
         self, slot: Slot, kind: Kind, text: str, trace: str | None = None, when: float = 0
@@ -279,7 +279,7 @@ class Supervisor(Actor):
     async def __cleanup__(self, error: BaseException | None) -> None:
         for slot in self.slots:
             if slot.allocation is not None:
-                slot.allocation.release()
+                slot.allocation.close()
 
 
 async def run_on(procs: Target, function: Callable[..., Any], *args: Any) -> dict[int, Any]:

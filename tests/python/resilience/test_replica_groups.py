@@ -107,11 +107,21 @@ def test_when_all_die_training_starts_again_from_the_checkpoint(start):
     groups = start()
     groups.train.run(3).get(WAIT)
     groups.save.fanout().get(WAIT)
-    faults = [(0, 0, 5, "die"), (1, 0, 5, "die")]
-    sizes = groups.train.run(7, faults, whole=2).get(WAIT)
+    groups.train.run(5).get(WAIT)
+    for replica in range(2):
+        groups.kill(replica).get(WAIT)
+    with pytest.raises(SupervisionError, match="No replica of trainers holds the state"):
+        groups.state.fanout().get(WAIT)
+    sizes = groups.train.run(7, whole=2).get(WAIT)
     assert min(min(each, default=99) for each in sizes.values()) == 3
     assert "state_lost" in [kind for _, kind in history(groups)]
     check_weights(groups, [0, 1])
+
+
+def test_a_run_ends_when_one_replica_leaves_it_early(start):
+    groups = start()
+    assert groups.leave_early.run().get(WAIT) == {0: None}
+    assert "when another had returned" in groups.events().get()[0].message
 
 
 def test_kills_at_any_moment_leave_the_weights_right(start):
