@@ -96,8 +96,10 @@ def _tidy(report: traceback.TracebackException) -> None:
 class _FoldedStack(traceback.StackSummary):
     """A frame with no file stands for several of torch's, and its name is the line to show."""
 
-    def format_frame_summary(self, frame: traceback.FrameSummary, **options: Any) -> str:
-        return super().format_frame_summary(frame, **options) if frame.filename else frame.name
+    def format_frame_summary(self, frame_summary: traceback.FrameSummary, **options: Any) -> str:
+        if not frame_summary.filename:
+            return frame_summary.name
+        return super().format_frame_summary(frame_summary, **options)
 
 
 def _fold_torch(report: traceback.TracebackException) -> bool:
