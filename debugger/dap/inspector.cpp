@@ -65,13 +65,16 @@ void Inspector::forget_resumed() {
 }
 
 void Inspector::stack_trace(Ticket ticket, const Json& arguments) {
-  const session::Stop stop = threads_.stop_of(integer_field(arguments, "threadId"));
+  session::Stop stop = threads_.stop_of(integer_field(arguments, "threadId"));
   const std::int64_t first = count_field(arguments, "startFrame");
   const std::int64_t levels = count_field(arguments, "levels");
   std::string ranks;
   const auto mesh = context_.session.mesh(stop.id.mesh);
-  if (context_.options.one_thread && mesh && mesh->id != session::controller_mesh)
-    ranks = " [" + name_of(*mesh, ranks_of(threads_.group_of(stop))) + "]";
+  if (context_.options.one_thread && mesh && mesh->id != session::controller_mesh) {
+    const Group group = threads_.group_of(stop);
+    ranks = " [" + name_of(*mesh, ranks_of(group)) + "]";
+    if (!group.empty()) stop = group.front();  // A lower rank may have arrived since it was shown.
+  }
 
   context_.ask(ticket, stop.id, {{"op", "frames"}}, [=, this](const Json& answer) {
     const Json& all = list_field(answer, "frames");
