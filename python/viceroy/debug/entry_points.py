@@ -26,6 +26,9 @@ def install(is_ours: Callable[[FrameType], bool] = lambda frame: True) -> None:
                     return engine.current().stop_here(frame.f_back, "breakpoint()")
             elif is_ours(frame) and engine.current().set_trace(frame):
                 return None
+            if getattr(self, "monitoring_tracer", None):
+                # Python 3.14's pdb wants the tool id that breakpoints use, but can do without.
+                self.backend, self.monitoring_tracer = "settrace", None
             original(self, frame, **options)
 
         pdb.Pdb.set_trace = set_trace
