@@ -82,14 +82,14 @@ def wheel(scratch: Path) -> None:
     use(scratch, prefix, [Path(sys.prefix)], quickstart=True)
 
 
-def install_from_git(scratch: Path, prefix: Path, *settings: str) -> None:
+def install_from_git(scratch: Path, prefix: Path, optimise: str = "-O2") -> None:
+    settings = [setting.replace("=-O2", f"={optimise}") for setting in BUILD_SETTINGS]
     (scratch / "tmp").mkdir()
     # ccache then sees the same relative paths each time.
     places = {"TMPDIR": str(scratch / "tmp"), "CCACHE_BASEDIR": str(scratch)}
     pip = [prefix / "bin/python", "-m", "pip", "install", "-q", "--no-build-isolation"]
     run(
         *pip,
-        *BUILD_SETTINGS,
         *settings,
         FROM_GIT,
         PATH=f"{prefix}/bin:{os.environ['PATH']}",
@@ -112,7 +112,7 @@ def other_python(scratch: Path, version: str) -> None:
     listing.write_text(re.sub(r"python=3\.\d+", f"python={version}\n  - jupyter_client", needed))
     prefix = scratch / "env"
     run("micromamba", "create", "-yq", "-p", prefix, "-f", listing)
-    install_from_git(scratch, prefix, "-Ccmake.define.CMAKE_CXX_FLAGS=-O0")
+    install_from_git(scratch, prefix, "-O0")
     use(scratch, prefix, [Path(sys.prefix)], quickstart=False)
 
 

@@ -1,6 +1,6 @@
-"""What must work wherever Viceroy is installed, with no torch: `python tour.py`, in an empty folder.
+"""What must work wherever Viceroy is installed, with no torch. Run it in an empty folder.
 
-Two kernels run at once. Each stops a rank at a breakpoint, reads a hung one and replays a failure.
+Two kernels run at once. Each replays a failure, stops a rank at a breakpoint and reads a hung one.
 """
 
 import json

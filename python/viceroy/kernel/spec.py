@@ -14,7 +14,7 @@ def _users_folder() -> Path:
 def find() -> Path | None:
     """The one that a Jupyter in this environment would take. Jupyter need not be installed."""
     named = filter(None, os.environ.get("JUPYTER_PATH", "").split(":"))
-    folders = [*named, Path(sys.prefix, "share", "jupyter"), _users_folder()]
+    folders: list[str | Path] = [*named, Path(sys.prefix, "share", "jupyter"), _users_folder()]
     specs = (Path(folder, "kernels", "viceroy", "kernel.json") for folder in folders)
     return next(filter(Path.exists, specs), None)
 

@@ -50,7 +50,9 @@ def parse_dump(text: str, start: int) -> list[Stack]:
     """Reads what faulthandler wrote to a proc's dump file from `start` on."""
     tids = {int(ident, 16): int(tid) for ident, tid in re.findall(r"Actor (0x\w+) (\d+)\n", text)}
     found = []
-    for ident, lines in re.findall(r"hread (0x\w+) .*\(most recent .*\n((?:  .*\n)*)", text[start:]):
+    for ident, lines in re.findall(
+        r"hread (0x\w+) .*\(most recent .*\n((?:  .*\n)*)", text[start:]
+    ):
         frames = [
             {"function": _unescaped(function), "file": _unescaped(file), "line": int(line)}
             for file, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', lines)
