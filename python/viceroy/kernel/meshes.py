@@ -17,6 +17,8 @@ class RankOutput:
         output.set_sink(self._write)
 
     def begin_cell(self) -> None:
+        # An earlier cell needs only its header, and a day has thousands.
+        self._cells[-1] = requests.Request(self._cells[-1].parent, {})
         self._cells.append(requests.latest_cell())
         output.set_context(len(self._cells) - 1)
 
