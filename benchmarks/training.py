@@ -19,7 +19,7 @@ SCRIPT = Path(__file__).parent / "workloads" / "ddp_steps.py"
 RANKS = 2
 LAUNCHERS = (["torch.distributed.run"], ["viceroy", "run"])
 # Width, layers, sequences of 32 tokens for each rank, and steps in a turn.
-MODELS = [(64, 2, 8, 10), (64, 2, 64, 2), (256, 2, 64, 1)]
+MODELS = [(64, 2, 8, 10), (64, 2, 64, 2)]
 
 
 @contextlib.contextmanager
@@ -74,5 +74,5 @@ def measure(sizes: list[int], steps: int, seconds: float) -> str:
 if __name__ == "__main__":
     print("| Width | Tokens a rank | Steps | torchrun's step | Viceroy's |\n|---|---|---|---|---|")
     for *sizes, steps in MODELS:
-        print(measure(sizes, steps, float(sys.argv[1]) if sys.argv[1:] else 30), flush=True)
+        print(measure(sizes, steps, float(sys.argv[1]) if sys.argv[1:] else 40), flush=True)
     print("The losses were identical, on every rank at every step.")

@@ -415,7 +415,8 @@ class Recorder(Journal):
     def _take_result(self, number: int, collective: Collective, error: Exception | None) -> None:
         """On any thread."""
         outputs = [] if error or not self.on else collective.outputs
-        ending = values.dumps((collective.peer, error))[0]
+        outcome = (collective.peer, error)
+        ending = values.dumps(outcome)[0] if error else pickle.dumps(outcome, 5)
         copied = None
         if collective.on_device and outputs:
             outputs = [tensor.detach().to("cpu", non_blocking=True) for tensor in outputs]
@@ -458,7 +459,8 @@ class Recorder(Journal):
         if leads and self.writer.in_flight == 1:
             # Between messages is the safer place, so a call must be long in itself.
             since = max(self._call_start[1], self._retention.start, key=lambda mark: mark.time)
-            self._consider(since, frames.program_frames(frame))
+            if self._settings.steps or self._retention.due(since, self._units):
+                self._consider(since, frames.program_frames(frame))
 
     def _between_messages(self) -> None:
         self.progress.message_ended()

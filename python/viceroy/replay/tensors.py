@@ -37,7 +37,9 @@ class Bytes:
     """
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu and tensor.is_contiguous()):
+            tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        self._tensor = tensor
 
     def __buffer__(self, flags: int) -> memoryview:
         tensor = self._tensor

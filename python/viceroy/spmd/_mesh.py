@@ -90,7 +90,7 @@ def device_mesh(
     try:
         chosen = next(iter(joiners.join.call(device_type, timeout).get().values()))
     except BaseException:
-        joiners.stop()
+        joiners.stop()  # Some may still be waiting for the rank that failed.
         raise
     joiners.stop().get()
     members = (target.proc_mesh_id, tuple(map(target.proc_rank, target.ranks)))

@@ -182,8 +182,8 @@ def _describe(
             yield f"  pp  stage {stage}: {', '.join([_structure.describe(names), *layers])}"
     for stack in (stacks or [{"": model}]) if tensors else ():
         assert tensors is not None
-        for plan, names in itertools.groupby(stack, tensors.__getitem__):
-            place = _structure.describe(list(names)) or "the model"
+        for plan, alike in itertools.groupby(stack, tensors.__getitem__):
+            place = _structure.describe(list(alike)) or "the model"
             yield from (f"  tp  {place}: {line}" for line in plan.describe())
     if tensors:
         yield "  tp  the rest is whole on every rank"
@@ -217,11 +217,12 @@ def _compare_batches(split: _Split, batch: Any) -> None:
                 )
 
 
-def _split_of(model: Any, caller: str) -> _Split:
+def _split_of(model: Any, caller: str) -> tuple[nn.Module, _Split]:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
     split = getattr(model, "_viceroy_split", None)
     if not isinstance(split, _Split):
         raise TypeError(f"{caller} takes a model that parallelize has returned")
-    return split
+    return model, split
 
 
 def forward_backward(
@@ -236,7 +237,7 @@ def forward_backward(
     along its first dimension. With `pp` there are by default up to four for each stage, and
     otherwise one. Under `torch.no_grad()` only the loss is computed.
     """
-    split = _split_of(model, "forward_backward")
+    model, split = _split_of(model, "forward_backward")
     if not callable(loss):
         raise TypeError("forward_backward takes the model, a function that gives its loss, a batch")
     batch = tuple(dict(each) if isinstance(each, Mapping) else each for each in batch)
@@ -294,7 +295,7 @@ def _cut(batch: tuple[Any, ...], count: int | None, most: int) -> list[tuple[Any
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> torch.Tensor:
     """Like torch's, by the 2-norm of the whole model's gradient, also where `pp` has divided it."""
-    split = _split_of(model, "clip_grad_norm_")
+    model, split = _split_of(model, "clip_grad_norm_")
     shared = split.stage.shared if split.stage else {}
     gradients = {
         name: each.grad for name, each in model.named_parameters() if each.grad is not None

@@ -110,7 +110,7 @@ class _Absent(nn.Module):  # type: ignore[misc]
         for owner in block.modules():
             owner._parameters.update(dict.fromkeys(owner._parameters))
             owner._buffers.update(dict.fromkeys(owner._buffers))
-        vars(self).update(_block=block, _result=result, _role=role, _relay=relay)
+        self.__dict__.update(_block=block, _result=result, _role=role, _relay=relay)
 
     def __getattr__(self, name: str) -> Any:
         if "_block" not in vars(self) or name.startswith("__"):

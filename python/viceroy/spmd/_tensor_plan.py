@@ -167,10 +167,14 @@ def _candidates(block: nn.Module, group: Group, run: Run, size: int) -> Iterator
     ratio, rest = divmod(_features(columns[0])[1], _features(block.get_submodule(group.row))[0])
     fused = len(columns) == 1 and not rest and 1 < ratio <= _MOST_FUSED
     given = run.calls[owner].input if owner in run.calls and owner is not block else None
-    direct = given is not None and all(run.calls[each].input is given for each in columns)
+    can_narrow = (
+        given is not None
+        and given.shape[-1] % size == 0
+        and all(run.calls[each].input is given for each in columns)
+    )
     changes = [counts, counts | widths, widths] if counts or widths else []
     for narrow, attributes, parts in itertools.product(
-        [False, True] if direct and given.shape[-1] % size == 0 else [False],
+        [False, True] if can_narrow else [False],
         [{}, *changes],
         [ratio, 1] if fused else [1],
     ):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 
 import language_models as models
 from viceroy import spmd
@@ -82,7 +83,8 @@ def compare(mesh, make):
             spmd.forward_backward(model, loss_of, own_share(mesh, tokens), microbatches=2), expected
         )
         torch.testing.assert_close(
-            spmd.clip_grad_norm_(model, 0.3), nn.utils.clip_grad_norm_(alone.parameters(), 0.3)
+            spmd.clip_grad_norm_(torch.compile(model, backend="eager"), 0.3),
+            nn.utils.clip_grad_norm_(alone.parameters(), 0.3),
         )
         for optimizer in optimizers:
             optimizer.step()
@@ -197,6 +199,40 @@ def test_gradients_accumulate_over_batches_of_any_shape_with_frozen_stages(run):
 
     run({"pp": 2, "dp": 2}, program)
     run({"pp": 4}, program)
+
+
+def test_a_checkpoint_from_one_mesh_loads_on_another(run, tmp_path):
+    def save(mesh):
+        checkpoint.save(split(mesh, models.GPT)[1].state_dict(), checkpoint_id=tmp_path)
+
+    def load(mesh):
+        alone, model, _ = split(mesh, models.GPT)
+        for tensor in (state := model.state_dict()).values():
+            tensor.zero_()
+        checkpoint.load(state, checkpoint_id=tmp_path)
+        torch.testing.assert_close({name: whole(state[name]) for name in state}, alone.state_dict())
+
+    run({"tp": 2, "dp": 1, "pp": 2}, save)
+    run({"dp": 2, "tp": 2}, load)
+
+
+def test_a_model_may_compute_its_own_loss_and_checkpoint_its_activations(run):
+    def make():
+        model = models.transformers_llama()
+        model.gradient_checkpointing_enable()
+        return model
+
+    def program(mesh):
+        alone, model, _ = split(mesh, make)
+        tokens = models.batch(0)
+        inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": tokens < 21}
+        (expected := alone(**inputs).loss).backward()
+        loss = spmd.forward_backward(model, lambda inputs: model(**inputs).loss, inputs)
+        torch.testing.assert_close(loss, expected)
+        for name, parameter in model.named_parameters():
+            torch.testing.assert_close(whole(parameter.grad), alone.get_parameter(name).grad)
+
+    run({"tp": 2, "dp": 1, "pp": 2}, program)
 
 
 def test_with_dropout_the_ranks_of_tp_stay_equal(run):
