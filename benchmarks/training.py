@@ -74,5 +74,5 @@ def measure(sizes: list[int], steps: int, seconds: float) -> str:
 if __name__ == "__main__":
     print("| Width | Tokens a rank | Steps | torchrun's step | Viceroy's |\n|---|---|---|---|---|")
     for *sizes, steps in MODELS:
-        print(measure(sizes, steps, float(sys.argv[1]) if sys.argv[1:] else 40), flush=True)
+        print(measure(sizes, steps, float(sys.argv[1]) if sys.argv[1:] else 30), flush=True)
     print("The losses were identical, on every rank at every step.")

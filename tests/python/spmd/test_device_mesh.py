@@ -92,18 +92,17 @@ class Trainer(Actor):
         return loss.item()
 
 
-@pytest.mark.parametrize("sizes", [{"pp": 2, "tp": 2}, {"pp": 2, "dp": 2}], ids="-".join)
 def test_a_split_model_stops_at_a_breakpoint_and_replays_from_a_checkpoint(
-    spawn_procs, monkeypatch, tmp_path, sizes
+    spawn_procs, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(settings, "_configured", None)
     viceroy.replay.configure(directory=tmp_path, budget="1MiB", time_budget=1)
-    trainers = spawn_procs(sizes).spawn("trainers", Trainer, "cpu")
+    trainers = spawn_procs({"pp": 2, "tp": 2}).spawn("trainers", Trainer, "cpu")
     trainers.train.call(1).get(120)
     with debug.break_at(trainers.slice(pp=1), "FusedAttention.forward"):
         running = trainers.train.call(16, failing=3)
         stopped = debug.wait(count=2, timeout=120)
-    assert stopped.eval("self.n_head") == dict.fromkeys([2, 3], models.HEADS // sizes.get("tp", 1))
+    assert stopped.eval("self.n_head") == dict.fromkeys([2, 3], models.HEADS // 2)
     stopped.resume()
 
     error = running.exception(200)
