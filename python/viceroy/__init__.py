@@ -23,7 +23,7 @@ _ACTOR_NAMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that the kernel and the command line start quickly."""
-    if name in ("actor", "config", "debug", "job", "replay", "spmd", "tensor"):
+    if name in ("actor", "config", "debug", "job", "rdma", "replay", "spmd", "tensor"):
         return importlib.import_module(f"viceroy.{name}")
     if name in _CONFIG_NAMES:
         return getattr(importlib.import_module("viceroy.config"), name)

@@ -93,10 +93,13 @@ class DeadEnd(TappedLink):
     def _request(self, *args: Any) -> Source:
         return unconnected_source("")
 
-    def outside[T](self, name: str, fetch: Callable[[], T]) -> T:
-        if current.journal is None:
-            raise RuntimeError(f"{name} on another thread than the actor's is not recorded")
-        return super().outside(name, fetch)
+    # An RDMA transfer starts when it is waited for, so it is put aside like any other source.
+
+    def wait(self, source: Source, timeout: float | None) -> list[Reply] | None:
+        return super().wait(unconnected_source(_name(source)), timeout)
+
+    async def wait_async(self, source: Source) -> list[Reply]:
+        return await super().wait_async(unconnected_source(_name(source)))
 
     def post(self, heading: Heading, payload: Payload, port: PortAddress | None = None) -> None: ...
 
