@@ -58,7 +58,7 @@ template <typename Array>
 Array from_bytes(std::string_view bytes) {
   Array array;
   if (bytes.size() != array.size()) throw py::value_error("this is no handle of an RDMA buffer");
-  std::memcpy(array.data(), bytes.data(), array.size());
+  std::memcpy(array.data(), bytes.data(), bytes.size());
   return array;
 }
 

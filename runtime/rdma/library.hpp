@@ -30,6 +30,7 @@ class Library {
 
 // Members of a struct that has a `library`, typed as the header declares the function. The name is
 // expanded first, since headers map functions to their latest versions with macros.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define VICEROY_QUOTED(name) #name
 #define VICEROY_REQUIRED(member, function) \
   decltype(&::function) member =           \
@@ -37,3 +38,4 @@ class Library {
 #define VICEROY_OPTIONAL(member, function) \
   decltype(&::function) member =           \
       reinterpret_cast<decltype(&::function)>(library.find(VICEROY_QUOTED(function)))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -164,6 +164,8 @@ std::optional<Socket> Socket::accept() const {
         [&] { return ::accept4(fd_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (socket.fd_) {
       socket.tune();
+      // Keep-alives are not sent while data is waiting to be acknowledged.
+      set_option(socket.fd_, IPPROTO_TCP, TCP_USER_TIMEOUT, 50'000);
       return socket;
     }
     std::this_thread::sleep_for(10ms);  // Out of descriptors, perhaps: the peer stays queued.

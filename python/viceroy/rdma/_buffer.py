@@ -6,7 +6,6 @@ from typing import Any, NoReturn, Self
 from viceroy._native import rdma as native
 from viceroy._runtime import instance
 from viceroy._runtime.future import Future
-from viceroy.actor._identity import ActorId
 from viceroy.rdma import _machine, _owner
 from viceroy.rdma._memory import Memory
 from viceroy.rdma._transfer import Operation, Route, submit
@@ -37,7 +36,8 @@ class RDMABuffer:
         return self._handle.size
 
     @property
-    def owner(self) -> ActorId:
+    def owner(self) -> str:
+        """The id of the actor that made it."""
         return self._handle.owner
 
     @property

@@ -1,15 +1,16 @@
 """Lending this process's memory, and the handle that others get."""
 
 import functools
+import math
 import os
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from viceroy._native import rdma as native
 from viceroy._runtime import connection, instance
 from viceroy._runtime.targets import name_ranks
-from viceroy.actor._identity import ActorId
 from viceroy.rdma import _machine
 from viceroy.rdma._memory import Memory, Pinned
 
@@ -27,7 +28,7 @@ class Handle(NamedTuple):
     size: int
     gpu: int
     writable: bool
-    owner: ActorId
+    owner: str
     owner_name: str
     proc: tuple[int, int]
     """The owner's proc mesh, and its rank in that."""
@@ -53,13 +54,22 @@ def start_freeing() -> None:
 
 
 _secrets: set[bytes] = set()  # Of this process: one, once it has lent anything.
+_address = (-math.inf, _LOOPBACK)  # With when it was asked for.
+
+
+def _address_of(runtime: connection.Connection) -> str:
+    """In a cluster the question is slow, and a model's thousand buffers are made at once."""
+    global _address
+    if _address[1] == _LOOPBACK or time.monotonic() > _address[0] + 1:
+        _address = (time.monotonic(), runtime.host_address())
+    return _address[1]
 
 
 def _endpoint() -> Endpoint:
     """Listens on TCP only if there are remote hosts, or the settings ask for TCP."""
     host = _LOOPBACK
     if runtime := connection.active():
-        host = getattr(runtime, "host_address", lambda: host)()
+        host = _address_of(runtime)
         # Every proc of this host descends from its agent, and the controller is above them all.
         if runtime.role != "guest":
             native.admit_descendants_of(runtime.agent.pid if runtime.agent else os.getppid())
@@ -82,7 +92,7 @@ def lend(memory: Memory) -> Handle:
         endpoint,
         native.lend(pinned.plain(memory.size), pinned),
         *(memory.size, memory.gpu, memory.writable),
-        *(actor.actor_id, name, (own.procs.id, own.proc_rank), place()),
+        *(str(actor.actor_id), name, (own.procs.id, own.proc_rank), place()),
     )
 
 

@@ -20,6 +20,7 @@ from viceroy._native import rdma as native
 from viceroy._runtime import hooks, instance, wire
 from viceroy._runtime.awaiting import until_ready
 from viceroy._runtime.future import Future
+from viceroy._runtime.sources import PACKAGE
 from viceroy._runtime.waiting import Source
 from viceroy.rdma import _machine, _owner
 from viceroy.rdma._errors import RDMAError, RDMATcpFallbackWarning
@@ -146,7 +147,7 @@ class _Transfer(Source):
         with self._lock:
             if self._native is None and self._replies is None:
                 try:
-                    instance.here().link.outside("an RDMA transfer", self._start)
+                    self._start()
                 except ValueError as error:
                     self._replies = [(0, wire.ERROR, (error, []))]
             self._tell(itertools.repeat("waiting"))
@@ -227,4 +228,5 @@ def _warn_of_tcp(routes: list[Route]) -> None:
     slow = next((route for route in routes if route.backend == "tcp"), None)
     if slow and not _warned and config.get("rdma_backend") != "tcp":
         _warned = True
-        warnings.warn(f"RDMA transfers fall back to {slow}", RDMATcpFallbackWarning, stacklevel=1)
+        text = f"RDMA transfers fall back to {slow}"
+        warnings.warn(text, RDMATcpFallbackWarning, skip_file_prefixes=(PACKAGE,))

@@ -20,7 +20,7 @@ struct Card {
 struct Port {
   std::shared_ptr<const Card> card;
   std::uint8_t number = 0;
-  ibv_port_attr state{};
+  ibv_port_attr state{.max_mtu = IBV_MTU_256, .active_mtu = IBV_MTU_256};
   ibv_gid_entry gid{};
 
   bool is_infiniband() const { return state.link_layer != IBV_LINK_LAYER_ETHERNET; }

@@ -54,6 +54,7 @@ QueuePair::QueuePair(Port port)
                                                 nullptr, events_.get(), 0),
                        api().destroy_completions, "create a completion queue")),
       pair_(create(*port_.card, completions_.get(), depth_)) {
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the mask leaves the MTU out.
   modify({.qp_state = IBV_QPS_INIT,
           .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
           .pkey_index = 0,
@@ -101,6 +102,7 @@ void QueuePair::connect(const Address& peer) {
           .min_rnr_timer = 12},
          IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER);
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the mask leaves the MTU out.
   modify({.qp_state = IBV_QPS_RTS,
           .sq_psn = address_.first_packet,
           .max_rd_atomic = reads,

@@ -32,8 +32,8 @@ class Worker(Actor):
 class Remote:
     """A proc with one worker."""
 
-    def __init__(self, name, host=None, **options):
-        self.procs = (host or this_host()).spawn_procs({"gpus": 1}, **options)
+    def __init__(self, name):
+        self.procs = this_host().spawn_procs({"gpus": 1})
         self.actor = self.procs.spawn(name, Worker)
 
     def start(self, function, *args):
@@ -132,8 +132,8 @@ def remote():
     """`remote("name")` is a proc of its own for this test."""
     made = []
 
-    def make(*args, **options):
-        made.append(Remote(*args, **options))
+    def make(name):
+        made.append(Remote(name))
         return made[-1]
 
     yield make

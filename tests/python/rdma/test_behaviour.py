@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from viceroy.actor import current_actor_name
 from viceroy.rdma import RDMAAction, RDMABuffer, RDMAError
 
 MIB = 1 << 20
@@ -17,7 +18,7 @@ MIB = 1 << 20
 def test_the_chosen_back_end_is_reported(plane, owner):
     buffer = owner(plane.lend, 64)
     assert buffer.route(plane.hold(1)).get().backend == plane.backend
-    assert (buffer.size(), buffer.owner.actor_name) == (64, "owner")
+    assert (buffer.size(), buffer.owner) == (64, owner(lambda worker: current_actor_name()))
     assert repr(buffer).endswith("owned by owner rank 0>")
 
 

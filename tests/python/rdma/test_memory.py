@@ -44,6 +44,13 @@ def test_each_kind_of_memory_serves_at_both_ends(make):
     assert (read(RDMABuffer(target)), read(buffer)) == (DATA, DATA[::-1])
 
 
+@pytest.mark.parametrize("nothing", [b"", numpy.ones((0, 3)), torch.ones(0)])
+def test_an_empty_write_changes_nothing(nothing):
+    buffer = RDMABuffer(bytearray(DATA))
+    buffer.write_from(nothing).get()
+    assert read(buffer) == DATA
+
+
 def test_the_local_end_may_have_any_shape():
     target = torch.zeros(2, 3)
     RDMABuffer(torch.arange(6.0)).read_into(target).get()
