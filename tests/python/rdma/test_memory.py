@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from viceroy._native import rdma as native
 from viceroy.rdma import RDMAAction, RDMABuffer
 
 DATA = bytes(range(16))
@@ -183,3 +184,25 @@ def test_a_target_that_shrinks_before_the_wait_is_refused():
     target.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="its storage was freed"):
         reading.get()
+
+
+def test_what_a_card_registered_of_a_tensor_is_reused_and_ends_with_it(monkeypatch):
+    """The guest with Soft-RoCE is too slow for torch, so allocations here claim a card."""
+
+    class Registered(native.Allocation):
+        registered = True
+
+        def __init__(self):
+            super().__init__()
+            made.append(weakref.ref(self))
+
+    buffer, target, made = RDMABuffer(torch.ones(4)), torch.zeros(8), []
+    monkeypatch.setattr(native, "Allocation", Registered)
+    buffer.read_into(target).get()
+    buffer.read_into(target[4:]).get()
+    (allocation,) = made
+    with pytest.raises(RuntimeError, match="not resizable"):
+        target.untyped_storage().resize_(0)
+    assert allocation() is not None and target.tolist() == [1] * 8
+    del target
+    assert allocation() is None
