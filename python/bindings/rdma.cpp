@@ -41,13 +41,14 @@ class Keeper {
   PyObject* object_;
 };
 
-void free_discards(bool wait) {
+void await_discards() {
   auto& discards = per_process<Discards>();
-  if (wait) {
-    const WithoutGil released;
-    std::unique_lock lock(discards.mutex);
-    discards.changed.wait(lock, [&] { return !discards.objects.empty(); });
-  }
+  std::unique_lock lock(discards.mutex);
+  discards.changed.wait(lock, [&] { return !discards.objects.empty(); });
+}
+
+void free_discards() {
+  auto& discards = per_process<Discards>();
   std::unique_lock lock(discards.mutex);
   const auto objects = std::exchange(discards.objects, {});
   lock.unlock();
@@ -167,6 +168,7 @@ void bind(py::module_& module) {
   module.def("endpoint", endpoint);
   module.def("lend", lend);
   module.def("admit_descendants_of", admit_descendants_of);
+  module.def("await_discards", await_discards, py::call_guard<WithoutGil>());
   module.def("free_discards", free_discards);
   module.def("probe", probe, py::call_guard<WithoutGil>());
   module.def("gpu_count", cuda::gpu_count, py::call_guard<WithoutGil>());

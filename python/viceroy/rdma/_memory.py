@@ -132,7 +132,8 @@ _arrays: dict[int, native.Allocation] = {}
 def _array_under(view: memoryview) -> Any:
     """The NumPy array that owns the memory, if one does."""
     array: Any = view.obj
-    while isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    numpy: Any = sys.modules.get("numpy")
+    while numpy is not None and isinstance(array, numpy.ndarray):
         if array.flags.owndata:
             return array
         array = array.base

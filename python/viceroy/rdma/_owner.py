@@ -42,13 +42,22 @@ def place() -> str:
     return f"{boot} {os.readlink('/proc/self/ns/net')}"
 
 
+_freeing = threading.RLock()
+
+
+def free_discards() -> None:
+    """Native threads cannot free what they held, since that takes the GIL. If another thread is at
+    it, this waits for that."""
+    with _freeing:
+        native.free_discards()
+
+
 @functools.cache
 def start_freeing() -> None:
-    """Native threads cannot free what they held, since that takes the GIL."""
-
     def free() -> None:
         while True:
-            native.free_discards(True)
+            native.await_discards()
+            free_discards()
 
     threading.Thread(target=free, name="viceroy-rdma", daemon=True).start()
 
@@ -89,10 +98,15 @@ def lend(memory: Memory) -> Handle:
     else:
         name = "the controller" if own.procs.id == 1 else f"{own.procs.name} rank {own.proc_rank}"
     return Handle(
-        endpoint,
-        native.lend(pinned.plain(memory.size), pinned),
-        *(memory.size, memory.gpu, memory.writable),
-        *(str(actor.actor_id), name, (own.procs.id, own.proc_rank), place()),
+        endpoint=endpoint,
+        key=native.lend(pinned.plain(memory.size), pinned),
+        size=memory.size,
+        gpu=memory.gpu,
+        writable=memory.writable,
+        owner=str(actor.actor_id),
+        owner_name=name,
+        proc=(own.procs.id, own.proc_rank),
+        place=place(),
     )
 
 
@@ -102,6 +116,8 @@ def refreshed(handle: Handle) -> Handle:
 
 
 def _forget_in_child() -> None:
+    global _freeing
+    _freeing = threading.RLock()
     _secrets.clear()
     start_freeing.cache_clear()
 

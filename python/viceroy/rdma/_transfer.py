@@ -127,7 +127,7 @@ class _Transfer(Source):
             local, buffer = pins[-1].plain(operation.size), operation.buffer
             return buffer.key, buffer.gpu, local, operation.kind == "write"
 
-        errands = []
+        errands: list[Any] = []
         for alike in self._by_owner.values():
             # A handle that was sent before remote hosts were attached has no port.
             endpoint = max((each.buffer.endpoint for each in alike), key=lambda each: each[3])
@@ -169,7 +169,7 @@ class _Transfer(Source):
                 self._replies = [self._reply_of(outcomes)]
                 self._tell("failed" if text else "finished" for _, _, text in outcomes)
                 self._followers = []
-                native.free_discards(False)  # So that a drop has freed the memory when it returns.
+                _owner.free_discards()  # So that a drop has let go of the memory when it returns.
         return self._replies
 
     def wait(self, timeout: float | None, mailbox: object) -> list[Any] | None:
