@@ -8,7 +8,8 @@ import importlib.util
 
 if importlib.util.find_spec("torchft") is None:
     raise ModuleNotFoundError(
-        "viceroy.fault_tolerance needs TorchFT: pip install torchft", name="torchft"
+        'viceroy.fault_tolerance needs TorchFT: pip install torchft "opentelemetry-sdk<1.45"',
+        name="torchft",
     )
 
 from viceroy.fault_tolerance._groups import ReplicaGroups
