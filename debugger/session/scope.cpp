@@ -11,7 +11,9 @@ namespace {
 RankSet ranks_on_procs(const Scope& scope, const Mesh& mesh) {
   RankSet ranks;
   if (scope.id != mesh.procs) return ranks;
-  const RankSet procs = parse_ranks(scope.ranks, {}, std::array{shape::Slice::max_rank});
+  const RankSet procs = scope.ranks.empty() ? RankSet()
+                                            : parse_ranks(scope.ranks, std::array{std::string()},
+                                                          std::array{shape::Slice::max_rank});
   for (Rank rank = 0; rank < std::ssize(mesh.proc_ranks); ++rank)
     if (scope.ranks.empty() || procs.contains(mesh.proc_ranks[rank])) ranks.insert(rank);
   return ranks;
