@@ -139,7 +139,7 @@ class ProcMesh(Mesh):
         return CoroutineFuture(_all_of(waits))
 
     def activate(self) -> AbstractContextManager[Any]:
-        """Within the block, torch makes distributed tensors, with a shard on each of these procs."""
+        """Within the block, torch makes distributed tensors, with a shard on each proc."""
         from viceroy.tensor import _mesh
 
         return _mesh.activate(self)

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from viceroy._native.shape import Slice
 from viceroy._runtime.points import Extent, Point
 
@@ -27,6 +29,8 @@ type Command = tuple[str, Site, int, Sequence[Ref], Sequence[Ref], tuple[Any, ..
 type Member = tuple[int, int]
 """A worker: the id of its mesh, and its proc's rank."""
 
+_AS_STORED = (False, False)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Form:
@@ -37,9 +41,11 @@ class Form:
     dtype: Any
     device: str
     """Its type. Each rank has its own GPU."""
+    signs: tuple[bool, bool]
+    """Whether it is a lazily conjugated view, and whether a lazily negated one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return form, (self.shape, self.strides, self.dtype, self.device)
+        return form, (self.shape, self.strides, self.dtype, self.device, self.signs)
 
     def __str__(self) -> str:
         where = "" if self.device == "cpu" else f" on {self.device}"
@@ -47,17 +53,29 @@ class Form:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def form(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: str) -> Form:
-    return Form(shape, strides, dtype, device)
+def form(*fields: Any) -> Form:
+    return Form(*fields)
 
 
-def form_of(tensor: Any) -> Form:
-    return form(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+def form_of(tensor: Any, device: str | None = None) -> Form:
+    layout = (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    return form(*layout, device or tensor.device.type, signs_of(tensor))
+
+
+def signs_of(tensor: Any) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def with_signs[T](tensor: T, signs: tuple[bool, bool]) -> T:
+    if signs != _AS_STORED:
+        torch._C._set_conj(tensor, signs[0])
+        torch._C._set_neg(tensor, signs[1])
+    return tensor
 
 
 def contiguous(shape: Sequence[int], dtype: Any, device: str) -> Form:
     strides = tuple(math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
-    return form(tuple(shape), strides, dtype, device)
+    return form(tuple(shape), strides, dtype, device, _AS_STORED)
 
 
 class Layout(NamedTuple):

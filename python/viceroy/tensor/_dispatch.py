@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from viceroy._runtime import pickling
+from viceroy.collectives.compiling import never_compiled
 from viceroy.tensor import _arguments, _scope, _shapes, _sites, _streams
 from viceroy.tensor._client import Place
 from viceroy.tensor._commands import contiguous, form_of
@@ -34,8 +35,9 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # The wrapper that it asks for would double the cost of an operator.
+        return False  # `never_compiled` does the same, at no cost to each operator.
 
+    @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(func, args, kwargs)
 
@@ -244,7 +246,7 @@ def _view(base: Tensor, shard: Shard) -> Tensor:
 def _reshape_in_place(
     call: _Call, plan: Plan, args: Any, kwargs: dict[str, Any], place: Place, stream: Stream
 ) -> Any:
-    """For `t_`, `resize_` and the like. The tensor may share its shard, so it first gets its own."""
+    """For `t_`, `resize_` and the like. The tensor first gets a shard that it shares with none."""
     for position in plan.written:
         call.tensors[position]._shard.memory.check(writes=True)
     for position, (form, offset, base) in plan.reshaped.items():

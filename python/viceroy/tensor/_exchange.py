@@ -22,7 +22,7 @@ REDUCTIONS = ("stack", "sum", "avg", "product", "min", "max", "band", "bor", "bx
 
 @functools.cache
 def _store() -> Any:
-    host = getattr(connection.current(), "host_address", lambda: "127.0.0.1")()
+    host = connection.current().host_address()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)  # torch would take every interface.
     port = listener.getsockname()[1]

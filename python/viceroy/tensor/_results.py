@@ -8,6 +8,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 
 from viceroy.tensor._arguments import OpaqueRef
 from viceroy.tensor._commands import Form, contiguous
+from viceroy.tensor._exchange import packed
 from viceroy.tensor._table import storage_of
 
 type Expected = Sequence[tuple[str, Form | None]]
@@ -52,7 +53,7 @@ def conformed(name: str, result: Any, expected: Expected, given: Sequence[Any]) 
                 f"expected {form or 'an OpaqueRef'}. Make its `propagate` return the same. A "
                 "result whose shape depends on the data must be padded, or kept in an OpaqueRef"
             )
-        tensor = leaf.detach().as_subclass(torch.Tensor).contiguous()
+        tensor = packed(leaf.detach().as_subclass(torch.Tensor))
         if storage_of(tensor) in taken or tensor.storage_offset() or tensor.is_inference():
             tensor = tensor.clone()
         taken.add(storage_of(tensor))

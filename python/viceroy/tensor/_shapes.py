@@ -16,7 +16,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from viceroy.tensor._commands import Form, form, form_of
+from viceroy.tensor._commands import Form, form_of, with_signs
 from viceroy.tensor._tensor import NeedsValues, Tensor
 
 LARGEST_KNOWN = 256
@@ -101,7 +101,8 @@ def _meta(described: Form, offset: int) -> Any:
     with torch._C._DisableTorchDispatch():
         empty = torch.empty(0, dtype=described.dtype, device="meta")
         storage = torch.UntypedStorage(_BOUNDLESS, device="meta")
-        return empty.set_(storage, offset, described.shape, described.strides)
+        empty.set_(storage, offset, described.shape, described.strides)
+    return with_signs(empty, described.signs)
 
 
 def fake(described: Form, offset: int = 0) -> Any:
@@ -191,6 +192,6 @@ def _plan_part(operator: Operator, args: Any) -> Plan:
     """Fake tensors are too slow for a loop over rows, which needs a new plan each time."""
     shard = args[0]._shard
     view = operator.func(_meta(shard.form, shard.offset), *args[1:])
-    made = form(tuple(view.shape), view.stride(), view.dtype, shard.form.device)
+    made = form_of(view, shard.form.device)
     is_small = view.numel() <= LARGEST_KNOWN
     return Plan([Result(made, view.storage_offset(), 0)], None, (None,), [], {}, is_small)

@@ -3,6 +3,7 @@
 With that frame, a worker's tracebacks, stacks, ledger and replay all name the user's line."""
 
 import ast
+import builtins
 import enum
 import functools
 import os
@@ -81,7 +82,7 @@ def frame_at(site: Site) -> Callable[..., Any]:
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
     name = function + sources.STANDS_IN
     code = compile(tree, file, "eval").co_consts[0].replace(co_name=name, co_qualname=name)
-    return FunctionType(code, {})
+    return FunctionType(code, {"__builtins__": builtins})  # Native code imports through them.
 
 
 def describe(site: Site) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from viceroy.tensor._commands import Ref
+from viceroy.tensor._commands import Ref, signs_of, with_signs
 from viceroy.tensor._failures import Failure, Spoiled
 
 
@@ -53,14 +53,14 @@ class Table(dict[Ref, Any]):
                 empty = torch.empty(0, dtype=torch.uint8, device=value.device)
                 storages[storage] = empty.set_(value.untyped_storage())
             geometry = (value.storage_offset(), value.shape, value.stride())
-            views[ref] = (storage, value.dtype, geometry, value.is_conj())
+            views[ref] = (storage, value.dtype, geometry, signs_of(value))
         return storages, views, others, self.failed
 
     def restore(self, saved: Any) -> None:
         storages, views, others, self.failed = saved
         self.clear()
         self.update(others)
-        for ref, (storage, dtype, geometry, conjugate) in views.items():
+        for ref, (storage, dtype, geometry, signs) in views.items():
             whole = storages[storage]
             view = whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), *geometry)
-            self[ref] = view.conj() if conjugate else view
+            self[ref] = with_signs(view, signs)

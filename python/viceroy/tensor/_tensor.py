@@ -8,9 +8,10 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
 from viceroy.actor import ProcMesh
+from viceroy.collectives.compiling import never_compiled
 from viceroy.tensor import _arguments
 from viceroy.tensor._client import Place
-from viceroy.tensor._commands import Form
+from viceroy.tensor._commands import Form, with_signs
 from viceroy.tensor._streams import Stream
 
 if TYPE_CHECKING:
@@ -117,9 +118,10 @@ class Tensor(torch.Tensor):  # type: ignore[misc]
             device=_DEVICES.get(form.device, form.device),
         )
         tensor._shard = shard
-        return tensor
+        return with_signs(tensor, form.signs)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         from viceroy.tensor._dispatch import dispatch
 

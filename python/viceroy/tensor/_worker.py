@@ -30,7 +30,7 @@ type Call = tuple[str, Sequence[Ref | Team], Any]
 @functools.cache
 def _operator(name: str) -> Any:
     try:
-        return functools.reduce(getattr, name.split("."), torch.ops)
+        return functools.reduce(getattr, name.split("."), torch.ops)._op
     except AttributeError:
         raise RuntimeError(
             f"the operator {name} is not defined on this rank; import the module that defines it "
@@ -412,4 +412,4 @@ def _for_the_controller(value: Any) -> Any:
     if isinstance(value, _arguments.OpaqueRef):
         return value.value
     is_part = value.untyped_storage().nbytes() > value.nbytes  # Pickle would take the whole.
-    return value.to("cpu", copy=is_part).resolve_conj()
+    return value.to("cpu", copy=is_part).resolve_conj().resolve_neg()

@@ -62,6 +62,13 @@ def dtypes():
     return x / 2, x + 1, x + 1.0, x + True, x.half(), low, x > 2, torch.randn(2, dtype=torch.cfloat)
 
 
+def conjugates():
+    z = torch.randn(3, dtype=torch.cfloat, requires_grad=True)
+    torch.fft.fft(z * z).abs().sum().backward()
+    view = z.detach().conj()
+    return z.grad, view[1:], view.imag, view.imag + 1, torch.view_as_real(view.resolve_conj())
+
+
 def in_inference_mode():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     with torch.inference_mode():
@@ -118,6 +125,7 @@ def double_by_default():
         shapes_changed_in_place,
         several_results,
         dtypes,
+        conjugates,
         in_inference_mode,
         gradients,
         checkpointed_dropout,
