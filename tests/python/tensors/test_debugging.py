@@ -1,5 +1,6 @@
 """The workers are actors: they are stopped, read, diagnosed and replayed like any other."""
 
+import os
 import sys
 
 import psutil
@@ -9,7 +10,7 @@ import torch
 import viceroy
 from kernel_client import Kernel
 from viceroy import debug, inspect, remote, replay
-from viceroy.actor import Actor, ActorError, Channel, current_rank, endpoint
+from viceroy.actor import Actor, ActorError, current_rank, endpoint
 from viceroy.replay import settings
 
 
@@ -62,23 +63,21 @@ def test_breakpoint_function_and_post_mortem(mesh):
     frames.resume()
 
 
-def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs):
+def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs, tmp_path):
     procs = spawn_procs(3)
-    port, receiver = Channel.open()
+    os.mkfifo(pipe := tmp_path / "data")
 
     @remote(propagate=lambda t: t)
     def load(t):
         if current_rank().rank == 1:
-            own, release = Channel.open()
-            port.send(own)
-            release.recv().get(120)
+            os.read(os.open(pipe, os.O_RDONLY), 1)
         return t
 
     x = procs.rank_tensor("gpus").reduce("gpus")
     line = next_line()
     total = load(x).reduce("gpus")
-    release = receiver.recv().get(60)
-    looks = (each for _ in range(60) for each in debug.diagnose(procs).findings)  # Each takes time.
+    release = os.open(pipe, os.O_WRONLY)  # It waits for the reader.
+    looks = (each for _ in range(30) for each in debug.diagnose(procs).findings)  # Each takes time.
     finding = next(
         each for each in looks if (each.kind, each.victims) == ("missing_from_collective", [0, 2])
     )
@@ -87,7 +86,7 @@ def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs):
     groups = {tuple(each.ranks): each.frames for each in debug.stacks(procs).groups}
     assert "load" in [frame.function for frame in groups[1,]]
     assert (__file__, line) in [(frame.file, frame.line) for frame in groups[0, 2]]
-    release.send(None)
+    os.close(release)
     assert inspect(total) == 9
 
 
