@@ -81,6 +81,7 @@ class Client:
         self._released: deque[tuple[Place, Ref]] = deque()
         self._to_free: dict[Place, list[Ref]] = {}
         self._due = False
+        self._enough = _LARGEST_BATCH
 
     def place(self, mesh: ProcMesh) -> Place:
         procs = mesh._target
@@ -147,7 +148,8 @@ class Client:
                     commands.append(refs)
             commands.append(command)
             self.latest = place.weak
-            if len(commands) >= _LARGEST_BATCH and not self.holds:
+            if len(commands) >= self._enough and not self.holds:
+                self._enough = min(16 * self._enough, _LARGEST_BATCH)
                 self.flush()
         if not self._due:
             self._send_soon()
@@ -189,6 +191,11 @@ class Client:
                 place, number, commands = self._batches[0]
                 self._link.post(place.heading, pickling.dumps(((number, commands), {})))
                 self._batches.popleft()
+
+    def drain(self) -> None:
+        """Before a fetch. The workers will be idle after it, so the next batches start small."""
+        self.flush()
+        self._enough = 1
 
     def flush_unless_held(self) -> None:
         self._due = False

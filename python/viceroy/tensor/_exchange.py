@@ -4,6 +4,7 @@ The groups are apart from torch.distributed's default one, which stays the user'
 
 import functools
 import hashlib
+import math
 import pickle
 import socket
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ import torch.distributed as dist
 
 from viceroy._runtime import connection
 from viceroy.collectives import Group, apart
-from viceroy.tensor._commands import Layout, Meeting, Member, Team
+from viceroy.tensor._commands import Form, Layout, Meeting, Member, Team, contiguous
 from viceroy.tensor._failures import Origin
 
 REDUCTIONS = ("stack", "sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+_LARGEST_BUCKET = 1 << 20  # Bytes.
 
 
 @functools.cache
@@ -91,6 +93,8 @@ def routes(source: Layout, target: Layout, me: Member) -> list[tuple[tuple[Membe
 def agree(group: Any, mine: Origin | None) -> Origin | None:
     """The first failure among the group's ranks. It precedes each exchange, so that a rank which
     has nothing to give neither leaves its peers waiting nor feeds them rubbish."""
+    if group.size() == 1:
+        return mine
     first = torch.tensor([group.size() if mine is None else group.rank()])
     dist.all_reduce(first, dist.ReduceOp.MIN, group)
     if (teller := int(first)) == group.size():
@@ -103,6 +107,35 @@ def agree(group: Any, mine: Origin | None) -> Origin | None:
     group.broadcast(told, teller).wait()
     origin: Origin = pickle.loads(bytes(told.tolist()))
     return origin
+
+
+def bucket_for(forms: Sequence[Form], reduction: str, scatter: bool) -> Form | None:
+    """For sums so small that `agree` would be much of their cost: they all go in one tensor, with a
+    last element that counts the ranks that have failed. On a GPU, reading that would stall."""
+    dtype, count = forms[0].dtype, sum(math.prod(each.shape) for each in forms)
+    fits = (
+        reduction in ("sum", "avg")
+        and not scatter
+        and dtype in (torch.float32, torch.float64)
+        and all((each.dtype, each.device) == (dtype, "cpu") for each in forms)
+        and count * dtype.itemsize <= _LARGEST_BUCKET
+    )
+    return contiguous([count + 1], dtype, "cpu") if fits else None
+
+
+def reduce_in_bucket(
+    group: Any, tensors: Sequence[Any], bucket: Form, reduction: str
+) -> list[Any] | None:
+    """Views of the results, or None if any rank has a None among its tensors."""
+    if any(each is None for each in tensors):
+        flat = torch.ones(bucket.shape, dtype=bucket.dtype)
+    else:
+        flat = torch.cat([*(each.reshape(-1) for each in tensors), tensors[0].new_zeros(1)])
+    reduce(group, flat, flat, reduction, False)
+    if flat[-1]:
+        return None
+    parts = flat[:-1].split([each.numel() for each in tensors])
+    return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
 
 
 def _as_bytes(tensor: Any) -> Any:

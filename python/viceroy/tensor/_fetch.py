@@ -26,7 +26,7 @@ def ask[R](
     headline: str,
 ) -> Future[R]:
     """Calls workers after all commands so far. `finish` gets their `ValueMesh`."""
-    client.flush()
+    client.drain()
     source = endpoint._request(args, {}, Gathered)
 
     def steps() -> Steps[R]:

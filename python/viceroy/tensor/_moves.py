@@ -10,7 +10,7 @@ from viceroy.actor import ProcMesh
 from viceroy.tensor import _dispatch, _streams
 from viceroy.tensor._client import Place
 from viceroy.tensor._commands import Form, contiguous
-from viceroy.tensor._exchange import REDUCTIONS
+from viceroy.tensor._exchange import REDUCTIONS, bucket_for
 from viceroy.tensor._mesh import place_of
 from viceroy.tensor._streams import Stream
 from viceroy.tensor._tensor import Shard, Tensor, check_stream, common_place
@@ -123,12 +123,21 @@ def reduce_[T](
     for shard in shards:
         shard.memory.check(writes=True)
         shard.memory.known = False
-    refs = list(dict.fromkeys(each.ref for each in shards))
-    team = (place.layout, labels, place.client.meeting(place))
-    stream = shards[0].stream._id
-    place.client.issue(place, "_reduce", stream, (), refs, refs, team, reduction, scatter)
+    _issue_reduce(list(dict.fromkeys(shards)), [], labels, reduction, scatter)
     torch.autograd.graph.increment_version(flat)
     return tensors
+
+
+def _issue_reduce(
+    given: list[Shard], results: list[Shard], labels: tuple[str, ...], reduction: str, scatter: bool
+) -> None:
+    """In place if there are no `results`."""
+    place, stream = given[0].place, given[0].stream._id
+    made, refs = [each.ref for each in results], [each.ref for each in given]
+    team = (place.layout, labels, place.client.meeting(place))
+    bucket = bucket_for([each.form for each in given], reduction, scatter)
+    details = (refs, team, reduction, scatter, bucket)
+    place.client.issue(place, "_reduce", stream, made, () if made else refs, *details)
 
 
 def _reducible(tensors: Any, doing: str) -> tuple[list[Tensor], Any]:
@@ -165,10 +174,8 @@ def _reduced(tensors: Tensors, labels: tuple[str, ...], reduction: str, scatter:
 
     def apply(tensors: Tensors) -> Tensors:
         forms = [_reduced_form(each._shard.form, size, reduction, scatter) for each in tensors]
-        team = (place.layout, labels, place.client.meeting(place))
         shards = [Shard(place, stream, form) for form in forms]
-        made, refs = [each.ref for each in shards], [each._shard.ref for each in tensors]
-        place.client.issue(place, "_reduce", stream._id, made, (), refs, team, reduction, scatter)
+        _issue_reduce([each._shard for each in tensors], shards, labels, reduction, scatter)
         return [Tensor._of(each) for each in shards]
 
     def transpose(gradients: Tensors) -> Tensors:

@@ -299,9 +299,20 @@ class TensorWorker(Actor):
         team: Team,
         reduction: str,
         scatter: bool,
+        bucket: Form | None,
     ) -> None:
         """In place if it makes nothing."""
         group = self._group(site, team)
+        if bucket is not None:
+            tensors: list[Any] = [self._values.get(ref) for ref in refs]
+            quick = functools.partial(_exchange.reduce_in_bucket, group, tensors, bucket, reduction)
+            if results := frame_at(site)(quick, (), {}):  # Or else the ranks find out who failed.
+                for place, result in enumerate(results):
+                    if made:
+                        self._values[made[place]] = result.clone()
+                    else:
+                        tensors[place].copy_(result)
+                return
 
         def prepare() -> list[Any]:
             how = (group.size(), reduction, scatter, not made)

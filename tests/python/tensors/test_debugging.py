@@ -74,14 +74,13 @@ def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs, tmp_path):
         return t
 
     x = procs.rank_tensor("gpus").reduce("gpus")
+    inspect(x)
     line = next_line()
     total = load(x).reduce("gpus")
     release = os.open(pipe, os.O_WRONLY)  # It waits for the reader.
-    looks = (each for _ in range(30) for each in debug.diagnose(procs).findings)  # Each takes time.
-    finding = next(
-        each for each in looks if (each.kind, each.victims) == ("missing_from_collective", [0, 2])
-    )
-    assert finding.ranks == [1] and f"test_debugging.py:{line}" in str(finding)
+    looks = (each for _ in range(10) for each in debug.diagnose(procs).findings)  # Each takes time.
+    finding = next(each for each in looks if each.victims == [0, 2] and f":{line}" in str(each))
+    assert (finding.kind, finding.ranks) == ("missing_from_collective", [1]), str(finding)
 
     groups = {tuple(each.ranks): each.frames for each in debug.stacks(procs).groups}
     assert "load" in [frame.function for frame in groups[1,]]

@@ -41,6 +41,14 @@ def test_reduce(x, shards, reduction, dim, scatter):
     torch.testing.assert_close(shards(x), ROWS)
 
 
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_sums_of_several_tensors_small_and_large(x, rows):
+    tensors = [x.repeat(rows, 1).t(), x[0].clone()]
+    expected = [(ROWS[0] + 5).repeat(rows, 1).t(), ROWS[0][0] + 5]
+    torch.testing.assert_close(inspect(viceroy.reduce(tensors, "gpus", "avg")), expected)
+    torch.testing.assert_close(inspect(viceroy.reduce_(tensors, "gpus", "avg")), expected)
+
+
 def test_reduce_in_place_reaches_views(x, shards):
     column, flags = x[:, 1], x > 15
     bits = 1 << x.mesh.rank("hosts")
