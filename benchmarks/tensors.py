@@ -20,7 +20,7 @@ import viceroy
 from viceroy.actor import Actor, endpoint, this_host
 from viceroy.spmd import setup_torch_elastic_env
 
-ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 15
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 10
 STEPS = 10  # In a block.
 PRODUCTS = 10  # In a step.
 

@@ -254,7 +254,7 @@ def _reshape_in_place(
         memory = None if base is None else call.tensors[base]._shard.memory
         shard = Shard(place, stream, form, offset, memory)
         shard.memory.known = False
-        alias = ("aten.detach.default", [(tensor._shard.ref,)], {}, (None,))
+        alias: tuple[Any, ...] = ("aten.detach.default", [(tensor._shard.ref,)], {}, (None,))
         place.client.issue(place, "_operate", stream._id, [shard.ref], (), *alias)
         tensor.data = _view(tensor, shard)
     for position in plan.written:

@@ -77,7 +77,7 @@ def rref(endpoint: Endpoint[Any], args: Any, kwargs: Any) -> Any:
     place, actors = _place_of_actors(endpoint, call), endpoint._mesh._target
     key, options = (actors.id, endpoint._callee.name), endpoint._method.options
     if key not in _propagations:
-        _propagations[key] = Propagation(options and options.propagate)
+        _propagations[key] = Propagation(options.propagate if options else None)
     outcome = _propagations[key].foresee(call, args, kwargs)
 
     ticket = (place.layout.workers, place.client.new_number())

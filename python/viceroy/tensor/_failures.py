@@ -41,7 +41,7 @@ class Failure:
         self.origin = origin
         self.told = error is None
         self._error = error
-        self._report = error and RemoteFailure.of(error)
+        self._report = None if error is None else RemoteFailure.of(error)
         if error is not None and "MemoryError" in type(error).__name__:
             traceback.clear_frames(error.__traceback__)  # So that a smaller attempt can succeed.
 

@@ -188,7 +188,7 @@ def _reduced(tensors: Tensors, labels: tuple[str, ...], reduction: str, scatter:
         if not scatter:
             return _reduced(gradients, labels, reduction, False)
         gathered = _reduced(gradients, labels, "stack", False)
-        return gathered if reduction == "sum" else [each / size for each in gathered]
+        return gathered if reduction == "sum" else [each.div(size) for each in gathered]
 
     return _with_gradient(tensors, apply, transpose)
 

@@ -43,7 +43,7 @@ def conformed(name: str, result: Any, expected: Expected, given: Sequence[Any]) 
     taken = {storage_of(each) for each in given}
     kept = []
     for path, form in expected:
-        leaf = found.get(path)
+        leaf: Any = found.get(path)
         if form is None and isinstance(leaf, OpaqueRef):
             kept.append(leaf)
             continue

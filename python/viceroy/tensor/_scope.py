@@ -16,7 +16,7 @@ active: contextvars.ContextVar["Activation | None"] = contextvars.ContextVar("me
 
 def active_place() -> Place | None:
     activation = active.get()
-    return activation and activation.place
+    return activation.place if activation else None
 
 
 class _Thread(threading.local):
@@ -64,7 +64,7 @@ class Activation:
     def __enter__(self) -> ProcMesh | None:
         if self._ended:
             raise RuntimeError("an activation cannot be used twice; call activate() again")
-        return self.place and self.place.mesh
+        return self.place.mesh if self.place else None
 
     def __exit__(self, *_: object) -> None:
         if self._ended:

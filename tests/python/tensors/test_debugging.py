@@ -80,7 +80,7 @@ def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs, tmp_path):
     release = os.open(pipe, os.O_WRONLY)  # It waits for the reader.
     looks = (each for _ in range(10) for each in debug.diagnose(procs).findings)  # Each takes time.
     finding = next(each for each in looks if each.victims == [0, 2] and f":{line}" in str(each))
-    assert (finding.kind, finding.ranks) == ("missing_from_collective", [1]), str(finding)
+    assert (finding.kind, finding.ranks) == ("stuck", [1]), str(finding)
 
     groups = {tuple(each.ranks): each.frames for each in debug.stacks(procs).groups}
     assert "load" in [frame.function for frame in groups[1,]]

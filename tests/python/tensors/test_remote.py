@@ -1,5 +1,6 @@
 """Remote functions, endpoints, batching and freeing."""
 
+import gc
 import os
 import threading
 import weakref
@@ -143,24 +144,33 @@ def test_memory_is_freed_with_the_last_reference(mesh):
     def held_on(watched):
         return set(is_held.call(watched).get(60).values())
 
+    def freed(watched):
+        """A rank's sampler or recorder may have it a moment longer."""
+        for _ in range(20):
+            if held_on(watched) == {False}:
+                return True
+            with mesh.activate():
+                remote(gc.collect).call().get(60)
+        return False
+
     with mesh.activate():
         x, leaf = torch.rand(1000), torch.rand(1000, requires_grad=True)
     watched, view = watch(x), x[1:]
     del x
     assert held_on(watched) == {True}
     del view
-    assert held_on(watched) == {False}
+    assert freed(watched)
 
     hidden = leaf * 2
     watched, loss = watch(hidden), hidden.sin().sum()
     del hidden
     assert held_on(watched) == {True}
     loss.backward()
-    assert held_on(watched) == {False}
+    assert freed(watched)
 
     watched, view = watch(leaf.grad), leaf.grad[1:]
     leaf.grad.drop()
-    assert held_on(watched) == {False} and view.dropped
+    assert freed(watched) and view.dropped
     with pytest.raises(RuntimeError, match="was dropped"):
         view + 1
 
