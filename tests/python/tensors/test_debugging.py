@@ -83,7 +83,7 @@ def test_stacks_and_diagnosis_name_the_controllers_line(spawn_procs, tmp_path):
     assert (finding.kind, finding.ranks) == ("stuck", [1]), str(finding)
 
     groups = {tuple(each.ranks): each.frames for each in debug.stacks(procs).groups}
-    assert "load" in [frame.function for frame in groups[1,]]
+    assert any(frame.function.endswith(".load") for frame in groups[1,])
     assert (__file__, line) in [(frame.file, frame.line) for frame in groups[0, 2]]
     os.close(release)
     assert inspect(total) == 9
