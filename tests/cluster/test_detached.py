@@ -127,5 +127,7 @@ def test_a_job_that_fails_at_once_says_so_in_the_terminal(tmp_path):
     [log] = tmp_path.glob("job-*.log")
     assert (done.returncode, done.stderr) == (7, log.read_text())
     assert re.fullmatch(r"no data\nviceroy: job \d+ exited with code 7\n", done.stderr)
+    done = run("--detach", "--launcher=ray", "-ogpus=8", "job.py", cwd=tmp_path)
+    assert done.returncode == 1 and "no option gpus" in done.stderr
     done = run("--detach", "--output=missing/log", "job.py", cwd=tmp_path)
     assert done.returncode == 2 and "cannot write" in done.stderr

@@ -61,6 +61,26 @@ def test_a_cached_job_is_reused_until_it_differs_or_ends(faults):
     assert faults.empty()
 
 
+def test_a_second_controller_leaves_a_live_ones_job_alone(run_script):
+    job = ProcessJob({"hosts": 1})
+    hosts = job.state().hosts
+    done = run_script("""
+        import viceroy
+        from viceroy.job import *
+        viceroy.configure(host_spawn_ready_timeout="3s")
+        jobs = ProcessJob({"hosts": 1}), LocalJob(), job_load()
+        for job, path in zip(jobs, [DEFAULT_JOB_PATH, DEFAULT_JOB_PATH, None]):
+            try:
+                job.state(path)
+            except JobError as error:
+                print(error)
+    """)
+    assert done.stdout.count(f"is in use by process {os.getpid()} on") == 2, done.stderr
+    assert "serving another controller" in done.stdout
+    assert ask(hosts, "1 + 1") == [2]
+    job.kill()
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_job_is_started_and_killed_from_async_code():
     async def main():

@@ -64,11 +64,12 @@ def test_only_what_changed_is_copied_and_only_copies_are_removed(hosts, project,
     assert {name for name in now if now[name] != before.get(name)} == {"edited.py", "old"}
 
 
-def test_what_git_ignores_and_environments_stay_behind(hosts, project, remote):
+def test_what_git_ignores_and_keys_stay_behind(hosts, project, remote, monkeypatch):
     for name in ("plain/a.py", "plain/env/pyvenv.cfg", "plain/__pycache__/a.pyc", "repo/a.py"):
         write(project / name, "")
-    for name in ("repo/runs/big.pt", "repo/inner/b.py"):
+    for name in ("repo/runs/big.pt", "repo/inner/b.py", "plain/.ssh/id", "plain/cluster.key"):
         write(project / name, "")
+    monkeypatch.setenv("VICEROY_KEY_FILE", str(project / "plain/cluster.key"))
     write(project / "repo/.gitignore", "runs/\n")
     for repository in ("repo", "repo/inner"):
         subprocess.run([program("git"), "init", "-q", repository], check=True)
@@ -116,7 +117,10 @@ def test_a_mount_is_a_copy_of_everything(project):
     assert contents(project / "mounted") == {".venv/pyvenv.cfg": b"home"}
 
 
-def test_what_cannot_be_synced_is_refused_with_its_cause(hosts, project, remote):
+def test_what_cannot_be_synced_is_refused_with_its_cause(hosts, project, remote, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="your home folder"):
+        patch.setenv("HOME", str(project))
+        hosts.sync_workspace()
     write(project / "data" / "shard", "x" * 2000)
     with pytest.raises(ValueError, match="over 1.0 KiB to copy, the most of it in data"):
         hosts.sync_workspace(Workspace(["."], max_bytes=1024)).get(TIMEOUT)
@@ -127,6 +131,6 @@ def test_what_cannot_be_synced_is_refused_with_its_cause(hosts, project, remote)
     with pytest.raises(NotImplementedError, match="conda"):
         hosts.sync_workspace(conda=True)
     write(remote / project.name / "data" / "shard" / "theirs", "")
-    with pytest.raises(OSError, match="to host 0: .*Is a directory"):
+    with pytest.raises(OSError, match="to host 0: .*folder of its own at .*data/shard"):
         hosts.sync_workspace().get(TIMEOUT)
     assert list(contents(remote / project.name)) == ["data/shard/theirs"]

@@ -69,6 +69,10 @@ def sync(
             "Viceroy does not have sync_workspace(conda=True); install the environment on the hosts"
         )
     if not isinstance(workspace, Workspace):
+        if workspace is None and Path.home().resolve().is_relative_to(Path.cwd()):
+            raise ValueError(
+                f"{Path.cwd()} holds your home folder, with its secrets; name the folder to sync"
+            )
         workspace = Workspace([workspace or "."])
     wanted = [receiver.Wanted(str(folder), name) for folder, name in workspace.dirs.items()]
     return CoroutineFuture(_sync(hosts, wanted, workspace.max_bytes, auto_reload))

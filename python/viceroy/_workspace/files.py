@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from viceroy import views
+from viceroy._runtime import cluster_key
 
 OWN_PREFIX = ".viceroy-sync-"
-_NEVER = {".git", ".hg", ".monarch", ".ipynb_checkpoints", "__pycache__"}
+_NEVER = {".git", ".hg", ".monarch", ".ssh", ".ipynb_checkpoints", "__pycache__"}
 _SIGNS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _BATCH = 16 << 20
 
@@ -35,9 +36,13 @@ class Piece(NamedTuple):
 def digest(root: Path, name: str, known: Known) -> tuple[str, list[int] | None]:
     """Equal for equal files, and empty for what is neither a file nor a link."""
     try:
-        status = (root / name).lstat()
-    except (FileNotFoundError, NotADirectoryError):
+        return _digest(root, name, known)
+    except (FileNotFoundError, NotADirectoryError):  # A host that shares it may be removing it.
         return "", None
+
+
+def _digest(root: Path, name: str, known: Known) -> tuple[str, list[int] | None]:
+    status = (root / name).lstat()
     if stat.S_ISLNK(status.st_mode):
         return f"-> {os.readlink(root / name)}", None
     if not stat.S_ISREG(status.st_mode):
@@ -55,8 +60,13 @@ def digest(root: Path, name: str, known: Known) -> tuple[str, list[int] | None]:
 def listing(root: Path, everything: bool, limit: int | None) -> dict[str, str]:
     """The digest of each file. Unless `everything`, what git ignores is left out."""
     names, sizes, total = [], collections.Counter[str](), 0
+    key = os.path.relpath(cluster_key.path().resolve(), root.resolve())
     for name in _walk(root, keep_environments=True) if everything else _wanted(root):
-        if os.path.lexists(root / name) and not os.path.basename(name).startswith(OWN_PREFIX):
+        if (
+            name != key
+            and os.path.lexists(root / name)
+            and not os.path.basename(name).startswith(OWN_PREFIX)
+        ):
             names.append(name)
             sizes[name.partition("/")[0]] += (size := (root / name).lstat().st_size)
             if limit is not None and (total := total + size) > limit:

@@ -130,6 +130,8 @@ def _add(path: Path, piece: files.Piece) -> None:
             os.fchmod(file.fileno(), stat.S_IMODE(piece.mode) | stat.S_IWUSR)
             file.write(piece.data)
     if piece.is_last:
+        if path.is_dir() and not path.is_symlink():
+            raise IsADirectoryError(f"the host has a folder of its own at {path}; move it away")
         _part.replace(path)
         _part = None
         _drop_bytecode(path)

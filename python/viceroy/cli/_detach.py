@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 _WATCHED_FOR = 10.0
+_WATCHED_ONCE_LISTED = 2.0
 
 
 def detach(program: list[str], output: str | None) -> None:
@@ -62,7 +63,9 @@ def _announce(news: int, log: Path, earlier: int) -> int:
     job = int.from_bytes(os.read(news, 4))
     deadline = time.monotonic() + _WATCHED_FOR
     with contextlib.suppress(KeyboardInterrupt):
-        while time.monotonic() < deadline and all(job != each.pid for each in places.controllers()):
+        while time.monotonic() < deadline:
+            if any(job == each.pid for each in places.controllers()):
+                deadline = min(deadline, time.monotonic() + _WATCHED_ONCE_LISTED)
             if select.select([news], [], [], 0.1)[0]:
                 with open(log, "rb") as file:
                     file.seek(max(earlier, log.stat().st_size - 8192))

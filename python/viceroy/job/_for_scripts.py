@@ -28,8 +28,9 @@ def run(options: Options, run_ranks: Callable[[Options, HostMesh], int]) -> int:
         job = _MAKERS[launch.kind](launch, options.nodes)
     except (TypeError, ValueError, OSError) as error:
         raise JobError(f"--launcher {launch.kind}: {error}") from None
-    connection.current()  # So that it is listed while it is queued.
     try:
+        job.apply()
+        connection.current()  # So that it is listed while it is queued, but not if it is refused.
         hosts = job.state(cached_path=None).hosts
         options.nodes = len(hosts)
         if launch.sync_workspace:

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from viceroy import _workspace
 from viceroy.actor import Future, HostMesh
+from viceroy.job import _claims
 
 DEFAULT_JOB_PATH = ".monarch/job_state.pkl"
 _HEADER = b"viceroy job 1\n"
@@ -25,7 +26,7 @@ class JobError(RuntimeError):
 
 
 class Unanswered(JobError):
-    """The scheduler could not be asked, so the job may well be healthy."""
+    """The scheduler or the hosts could not be asked, so the job may well be healthy."""
 
 
 def wait_for(future: Future[Any]) -> None:
@@ -93,6 +94,7 @@ class JobTrait(abc.ABC):
     """Itself, or the cached job that stands in for it."""
     _cache: Path | None = None
     _mounts: tuple[_Mount, ...] = ()
+    _serves_one_controller: ClassVar[bool] = False
 
     @abc.abstractmethod
     def _create(self, client_script: str | None) -> None:
@@ -153,16 +155,26 @@ class JobTrait(abc.ABC):
         return self._with_mounts(state)
 
     def _use_cache(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if user := _claims.take(path):
+            raise JobError(f"the job in {path} is in use by {user}; give another cached_path")
+        try:
+            self._replace_or_adopt(path)
+        finally:
+            if not (self.active and self._serves_one_controller):
+                _claims.drop(path)
+
+    def _replace_or_adopt(self, path: Path) -> None:
         if path.exists() and (cached := job_load(path)).active:
             try:
                 if self._running is None and cached.can_run(self):
                     self._running, self.apply_id = cached._running, cached.apply_id
                 elif cached.apply_id != self.apply_id:
+                    cached._cache = None  # The file and its claim pass to this job.
                     cached.kill()
             except JobError as error:
                 error.add_note(f"That concerns the job in {path}. To forget it, remove that file.")
                 raise
-        path.parent.mkdir(parents=True, exist_ok=True)
         self.apply()
         assert self._running is not None
         self._cache = self._running._cache = path
@@ -177,6 +189,7 @@ class JobTrait(abc.ABC):
         self._running = None
         if self._cache and self._cache.exists() and job_load(self._cache).apply_id == self.apply_id:
             self._cache.resolve().unlink()
+            _claims.drop(self._cache)
 
     def dumps(self) -> bytes:
         data = _HEADER + pickle.dumps(self)

@@ -51,6 +51,7 @@ _TETHER = "import pickle, sys; pickle.loads(sys.stdin.buffer.read()).kill()"
 class Launcher(JobTrait):
     """A job whose hosts each run an agent. It ends with its controller unless it has been saved."""
 
+    _serves_one_controller = True
     _poll_seconds: ClassVar[float] = 0.2
     _restarts_agents: ClassVar[bool] = False
     """Whether `_state` copes with a lost host, so that the job need not be replaced."""
@@ -189,6 +190,8 @@ class Launcher(JobTrait):
                 wait.show(Status([None] * len(workers), "connecting to the agents"))
             wait_for(ready)
         except SupervisionError as error:
+            if "serving another controller" in str(error):
+                raise Unanswered(f"{self._name()} is in use: {error}") from None
             self._poll()  # The scheduler may know better.
             raise JobError(f"{self._name()}: {error}") from None
         ends = itertools.accumulate(self._meshes.values())
