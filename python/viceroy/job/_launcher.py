@@ -255,7 +255,7 @@ def ports_from(first: int) -> str:
     return f"{first}-{min(first + _PORTS_TRIED - 1, 65535)}" if first else "0"
 
 
-def agent_arguments(host: str | None, ports: str, advertise: str | None = None) -> list[str]:
+def agent_arguments(host: str | None, ports: str) -> list[str]:
     """Python's, for an agent that reads its key from standard input and ends with that."""
     return [
         *(
@@ -265,7 +265,6 @@ def agent_arguments(host: str | None, ports: str, advertise: str | None = None) 
             "agent",
             f"--listen={addresses.bracketed((host or '*').strip('[]'))}:{ports}",
         ),
-        *([f"--advertise={advertise}"] if advertise else []),
         *("--key-file=-", "--exit-with-stdin"),
     ]
 

@@ -20,6 +20,9 @@ class PerHost(Launcher):
     @abc.abstractmethod
     def _start(self, host: str, held: Held) -> None: ...
 
+    def _to_dial(self, host: str, announced: str) -> str:
+        return announced
+
     def _held(self) -> Mapping[int, Held]:
         return {number: Held(self.apply_id, number) for number in range(len(self._labels))}
 
@@ -35,7 +38,8 @@ class PerHost(Launcher):
             output, running = held.read()
             if not running:
                 failures.setdefault(_holding.last_words(output), []).append(self._labels[number])
-            addresses.append(found[1] if (found := _holding.READY.search(output)) else None)
+            found = _holding.READY.search(output)
+            addresses.append(self._to_dial(self._labels[number], found[1]) if found else None)
         if failures:
             reasons = [f"no agent on {', '.join(hosts)}:{why}" for why, hosts in failures.items()]
             raise JobError("\n".join(reasons))

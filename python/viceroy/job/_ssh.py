@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from viceroy._runtime.addresses import bracketed
 from viceroy._runtime.sources import PACKAGE
 from viceroy.job import _hostfile
 from viceroy.job._holding import Held
@@ -45,6 +46,7 @@ class SSHJob(PerHost):
         self._ports = ports_from(monarch_port)
         self._bind_to = bind_to
         self._members: dict[str, list[str]] = {}
+        self._real_names: dict[str, str] = {}
 
     def add_mesh(
         self,
@@ -75,12 +77,17 @@ class SSHJob(PerHost):
     def _start(self, host: str, held: Held) -> None:
         ssh = ["ssh", *self._ssh_args, "-T", *(f"-o{option}" for option in _OPTIONS)]
         direct = host == "localhost" and not self._ssh_args  # As in MPI.
-        name = host if direct else _real_name(ssh, host)
-        # The others cannot dial "localhost". Left to itself, an agent gives its machine's name.
-        advertise = None if self._bind_to or _is_loopback(name) else name
-        shell = ["sh", "-c", self._script(agent_arguments(self._bind_to, self._ports, advertise))]
+        self._real_names[host] = host if direct else _real_name(ssh, host)
+        shell = ["sh", "-c", self._script(agent_arguments(self._bind_to, self._ports))]
         # The login shell may be csh or fish, so it gets no more than a quoted command.
         held.start(shell if direct else [*ssh, "--", host, f"exec {shlex.join(shell)}"])
+
+    def _to_dial(self, host: str, announced: str) -> str:
+        """By the name that ssh reached it at, which the host itself may not know."""
+        name = self._real_names[host]
+        if self._bind_to or _is_loopback(name):  # The other hosts cannot dial "localhost".
+            return announced
+        return f"tcp://{bracketed(name)}:{announced.rpartition(':')[2]}"
 
     def _script(self, arguments: list[str]) -> str:
         rest = shlex.join(arguments)
