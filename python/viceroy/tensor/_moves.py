@@ -155,6 +155,7 @@ def _reduced_form(form: Form, size: int, reduction: str, scatter: bool) -> Form:
     inexact = dtype.is_floating_point or dtype.is_complex
     if (
         (reduction == "avg" and not inexact)
+        or (reduction != "stack" and dtype is torch.int16)
         or (reduction in ("band", "bor", "bxor") and inexact)
         or (reduction in ("product", "min", "max") and dtype.is_complex)
     ):
@@ -211,6 +212,11 @@ def to_mesh(tensors: Any, mesh: ProcMesh, stream: Stream | None = None) -> Any:
             shard.memory.check()
             source = shard.place if isinstance(each, Tensor) else place_of(each.slicing)
             routes.setdefault((shard.place, source, shard.stream), []).append(index)
+        elif isinstance(each, torch.nn.Module):
+            raise TypeError(
+                "to_mesh moves tensors, not modules. Build the module inside "
+                "`with mesh.activate():`, and give it this one's state with load_state_dict"
+            )
         elif isinstance(each, torch.Tensor):
             flat[index] = _dispatch.upload(each, target, stream).requires_grad_(each.requires_grad)
     for (_, source, _), indices in routes.items():

@@ -10,6 +10,7 @@ import torch
 from viceroy.tensor import _scope, _sites
 from viceroy.tensor._arguments import OpaqueRef
 from viceroy.tensor._remote import Remote
+from viceroy.tensor._tensor import Tensor
 
 
 def _seed(seed: int) -> None:
@@ -26,6 +27,14 @@ def _restore(state: OpaqueRef) -> None:
     torch.set_rng_state(on_cpu)
     if on_gpu is not None:
         torch.cuda.set_rng_state(on_gpu)
+
+
+def _truncated(tensor: Any, *bounds: float) -> None:
+    torch.nn.init.trunc_normal_(tensor, *bounds)
+
+
+def _overwrites(tensor: Any, *_: float) -> None:
+    tensor.zero_()
 
 
 def _is_for_the_ranks() -> bool:
@@ -58,6 +67,16 @@ def install() -> None:
         else:
             restore_here(new_state)
 
+    truncate_here = torch.nn.init._no_grad_trunc_normal_
+
+    def trunc_normal_(tensor: Any, *bounds: float, generator: Any = None) -> Any:
+        """It draws until its values are in range, which only the ranks can tell."""
+        if not isinstance(tensor, Tensor) or generator is not None:
+            return truncate_here(tensor, *bounds, generator=generator)
+        Remote(_truncated, _overwrites)(tensor, *bounds)
+        return tensor
+
+    torch.nn.init._no_grad_trunc_normal_ = trunc_normal_
     torch.random._manual_seed_impl = manual_seed
     torch.get_rng_state = torch.random.get_rng_state = get_rng_state
     torch.set_rng_state = torch.random.set_rng_state = set_rng_state

@@ -214,6 +214,9 @@ class Tensor(torch.Tensor):  # type: ignore[misc]
     def numpy(self, *, force: bool = False) -> Any:
         raise NeedsValues("numpy()")
 
+    def __dlpack__(self, **options: Any) -> Any:
+        raise NeedsValues("from_dlpack()")
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 

@@ -95,6 +95,7 @@ def checkpointed_dropout():
 
 def modules_converted_and_copied():
     model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)).double()
+    nn.init.trunc_normal_(model[0].weight, std=0.5, a=-0.4, b=0.4)
     twin = copy.deepcopy(model)
     model[0].weight.data.add_(1)
     model[0].bias.data = torch.ones(3, dtype=torch.float64)
