@@ -51,6 +51,8 @@ def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> str 
     (host,) = services.ask_agents(mesh.select([rank]), "procs", {})
     if host.error is not None:
         raise RuntimeError(f"the agent on {host.host} gave {host.error}")
+    if not host.value:  # The proc has been stopped since.
+        return None
     (proc,) = host.value
     if moment is None and proc["exit"] is None:
         return _save(mesh, rank, {"patch": {}}, None)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from viceroy._runtime import wire
 from viceroy._runtime.errors import SupervisionError
 from viceroy._runtime.future import Future, Steps
 from viceroy._runtime.targets import Target
@@ -102,8 +103,16 @@ class Replicas:
         self._supervisor = this_proc().spawn(f"{plan.name}-supervisor", supervisor, plan, *options)
 
     def _ask(self, operation: str, *args: Any) -> Future[Any]:
-        future: Future[Any] = self._supervisor.serve.call_one(operation, *args)
-        return future
+        return Future._of(self._answered(self._supervisor.serve.call_one(operation, *args)))
+
+    def _answered(self, pending: Future[Any]) -> Steps[Any]:
+        try:
+            return (yield from pending._as_steps())
+        except SupervisionError as error:
+            stopped = any(each.outcome == wire.STOPPED for each in error.failures.values())
+            if stopped and error.endpoint == f"{self._name}-supervisor.serve()":
+                raise SupervisionError(f"{self._name} has been stopped") from None
+            raise
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -129,7 +138,7 @@ class Replicas:
 
     def kill(self, replica: int, rank: int = 0) -> Future[None]:
         """Sends SIGKILL to one process, as a drill. Done when its death has been noticed."""
-        if not 0 <= replica < self._count:
+        if count_of("replica", replica, 0) >= self._count:
             raise IndexError(f"{self._name} has replicas 0 to {self._count - 1}, not {replica}")
         return self._ask("kill", replica, rank)
 

@@ -208,3 +208,8 @@ def test_bad_arguments_are_refused_at_once(route):
         _ = router.triple
     with pytest.raises(IndexError, match="no rank 3"):
         router.kill(0, rank=3).get(60)
+    with pytest.raises(ValueError, match="replica must be an integer"):
+        router.kill(0.5)
+    router.stop().get(60)
+    with pytest.raises(SupervisionError, match="^workers has been stopped$"):
+        router.double.route(1).get(60)
