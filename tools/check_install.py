@@ -119,7 +119,6 @@ def other_python(scratch: Path, version: str) -> None:
 WAYS = {
     "wheel": wheel,
     "git": git,
-    "3.13": lambda scratch: other_python(scratch, "3.13"),
     "3.14": lambda scratch: other_python(scratch, "3.14"),
 }
 
