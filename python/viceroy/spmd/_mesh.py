@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 from viceroy._runtime import instance, services
 from viceroy._runtime.targets import Target
 from viceroy.actor import Actor, ProcMesh, endpoint
+from viceroy.collectives import meeting
 from viceroy.replay.taps import recorded
 from viceroy.spmd import _network
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-#: In the proc of a rank 0: the store at which a mesh's ranks are meeting, by the mesh's id.
-_stores: dict[int, Any] = {}
 #: By world and then by layout, since making a DeviceMesh takes every rank.
 _made: weakref.WeakKeyDictionary[Any, dict[Any, "DeviceMesh"]] = weakref.WeakKeyDictionary()
 
@@ -118,7 +117,7 @@ def _join(device_type: str | None, timeout: timedelta | None) -> "DeviceMesh":
         try:
             dist.init_process_group(backend, rank=rank, world_size=size, timeout=timeout)
         finally:
-            _stores.pop(mesh.id, None)
+            meeting.release(mesh.id)
     elif (dist.get_rank(), dist.get_world_size()) != (rank, size):
         raise RuntimeError(
             f"this proc is already rank {dist.get_rank()} of {dist.get_world_size()} in "
@@ -151,21 +150,10 @@ def _local_rank() -> int:
 
 @recorded
 def _meeting_place(mesh: Target) -> dict[str, str]:
-    (place,) = services.run_on(mesh.select([0]), _open_store, mesh.id, lane="spmd").get().values()
+    place = services.run_on(mesh.select([0]), meeting.reserve, mesh.id, lane="spmd").get()[0]
     if isinstance(place, services.Failure):
         raise RuntimeError(f"rank 0 of {mesh.name} cannot host torch's store: {place.text}")
     return {"MASTER_ADDR": place[0], "MASTER_PORT": str(place[1]), **_network.backend_variables()}
-
-
-def _open_store(mesh_id: int) -> tuple[str, int]:
-    """`init_process_group` shares this store's server, so nothing can take the port meanwhile."""
-    from torch.distributed import TCPStore
-
-    address = _network.host_address()
-    if mesh_id not in _stores:
-        options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
-        _stores[mesh_id] = TCPStore(address, 0, **options)
-    return address, _stores[mesh_id].port
 
 
 @recorded
