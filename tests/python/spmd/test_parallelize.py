@@ -41,7 +41,10 @@ def run():
         if key not in meshes:
             shaped = procs[count].split(all=tuple(sizes), **sizes)
             meshes[key] = shaped.spawn("ranks", Rank)
-        return list(meshes[key].run.call(program, *args).get(240).values())
+        answers = meshes[key].run.call(program, *args)
+        # An error does not wait for the slower ranks, and the next mesh may use the same group.
+        meshes[key].run.call(lambda mesh: None).get(240)
+        return list(answers.get(240).values())
 
     with pytest.MonkeyPatch.context() as patch:
         heavy = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
