@@ -27,6 +27,15 @@ def test_a_trace_is_private_and_a_dead_rank_can_be_saved(job):
     assert viceroy.replay.info(saved).manifest["exit"]["signal"] == signal.SIGSEGV
 
 
+def test_a_failure_whose_procs_have_been_stopped_has_no_trace(job):
+    procs = viceroy.actor.this_host().spawn_procs()
+    account = procs.spawn("account", job.load("plain_jobs").Account)
+    account.initialized.get(60)
+    (target,) = targets.resolve(account)
+    procs.stop().get(60)
+    assert saving.save_failure(target, 0, None) is None
+
+
 def test_an_idle_actor_holds_little_disk_and_a_stopped_one_none(job):
     account = job.procs().spawn(
         "idle", job.cell("import viceroy.actor as a\nclass A(a.Actor): ...")["A"]
