@@ -1,5 +1,6 @@
 """Where the bytes of a tensor, an array or a buffer lie, and keeping them there."""
 
+import contextlib
 import os
 import pickle
 import sys
@@ -17,14 +18,14 @@ type Plain = tuple[int, int, int, int, bool, native.Allocation | None]
 class Memory:
     """The bytes of `value`, as they lie now. `role` names it in errors."""
 
-    __slots__ = ("address", "dimensions", "gpu", "size", "source", "writable")
+    __slots__ = ("address", "dimensions", "gpu", "size", "source", "storage", "writable")
 
     def __init__(self, value: Any, role: str) -> None:
         self.gpu = native.HOST
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             _check_tensor(torch, value, role)
-            self.source = value
+            self.source, self.storage = value, value.untyped_storage()
             self.address, self.size, self.dimensions = value.data_ptr(), value.nbytes, value.ndim
             self.writable = True
             if value.is_cuda:
@@ -33,6 +34,7 @@ class Memory:
             self.source = view = _view_of(value, role)
             self.address, self.size = native.address_of(view), view.nbytes
             self.dimensions, self.writable = view.ndim, not view.readonly
+            self.storage = _storage_under(torch, view, role) if torch and self.size else None
 
     def _bytes(self, size: int) -> Any:
         if isinstance(self.source, memoryview):
@@ -60,6 +62,11 @@ class Memory:
 def _check_tensor(torch: Any, tensor: Any, role: str) -> None:
     if hasattr(tensor, "_local_tensor"):
         raise ValueError(f"{role} is a DTensor; pass its .to_local()")
+    if isinstance(tensor, getattr(sys.modules.get("viceroy.tensor._tensor"), "Tensor", ())):
+        raise ValueError(
+            f"{role} is a distributed tensor, whose memory is on the ranks of its mesh; use it "
+            "there, in a remote function, or fetch one rank's with inspect(tensor)"
+        )
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ValueError(f"{role} is a sparse or nested tensor; only dense ones can be transferred")
     if not (tensor.is_cpu or tensor.is_cuda):
@@ -92,6 +99,25 @@ def _view_of(value: Any, role: str) -> memoryview:
     return view
 
 
+def _storage_under(torch: Any, view: memoryview, role: str) -> Any:
+    """The torch storage that a view came from, by `Tensor.numpy()`, if it did."""
+    holder: Any = view
+    while not isinstance(holder, torch.Tensor):
+        if isinstance(holder, memoryview):
+            holder = holder.obj
+        elif hasattr(holder, "base") and hasattr(holder, "__array_interface__"):
+            holder = holder.base
+        else:
+            return None
+    storage = holder.untyped_storage()
+    if not 0 <= native.address_of(view) - storage.data_ptr() <= storage.nbytes() - view.nbytes:
+        raise ValueError(
+            f"{role} is a view of a tensor that has since moved, as by share_memory_(); "
+            "call .numpy() again"
+        )
+    return storage
+
+
 class Pinned:
     """Keeps memory in place for as long as it lives. What a card has registered of it stays cached
     afterwards, if we shall hear of its freeing beforehand: so for tensors and NumPy's arrays."""
@@ -99,13 +125,12 @@ class Pinned:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._stream = 0
-        self._storage = self._pin = None
-        if isinstance(memory.source, memoryview):
+        self._storage, self._pin = memory.storage, None
+        if self._storage is None:
             self._allocation = _arrays.get(id(_array_under(memory.source))) or native.Allocation()
             return
         if memory.gpu != native.HOST:
             self._stream = sys.modules["torch"].cuda.current_stream(memory.gpu).cuda_stream
-        self._storage = memory.source.untyped_storage()
         self._pin = _StoragePin.take(self._storage)
         movable = memory.gpu == native.HOST and self._storage.resizable()
         self._allocation = native.Allocation() if movable else self._pin.allocation
@@ -157,9 +182,10 @@ class _StoragePin:
             if pin is None or pin._address != storage.data_ptr():
                 pin = _pins[storage] = _StoragePin(storage.data_ptr())
             pin._users += 1
-            # torch knows shared memory by its owner, and never moves it.
+            # torch knows shared memory by its owner, so an alias would no longer count as shared.
             shared = storage.device.type == "cpu" and storage.is_shared()
-            if pin._owner is None and not shared and hasattr(storage, "_swap_data_ptr_"):
+            fixed = shared and _forbid_resizing(storage)
+            if pin._owner is None and not fixed and hasattr(storage, "_swap_data_ptr_"):
                 alias = sys.modules["torch"]._C._construct_storage_from_data_pointer
                 pin._owner = alias(pin._address, storage.device, storage.nbytes())
                 storage._swap_data_ptr_(pin._owner)
@@ -178,6 +204,18 @@ class _StoragePin:
 
     def __del__(self) -> None:
         del self.allocation  # Before the memory.
+
+
+def _forbid_resizing(storage: Any) -> bool:
+    """For good. Only `Tensor.numpy()` does this in place, so it fails where NumPy is missing."""
+    if storage.resizable():
+        torch = sys.modules["torch"]
+        # An active mesh must not make this tensor a distributed one.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            with contextlib.suppress(RuntimeError):
+                alias.numpy()
+    return not storage.resizable()
 
 
 _pins: weakref.WeakKeyDictionary[Any, _StoragePin] = weakref.WeakKeyDictionary()

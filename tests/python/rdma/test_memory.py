@@ -64,6 +64,13 @@ def freed():
     return tensor
 
 
+def stale_view():
+    tensor = torch.ones(4)
+    view = tensor.numpy()
+    tensor.share_memory_()
+    return view
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -73,6 +80,7 @@ def freed():
         (lambda: torch.ones(4, device="meta"), "is on meta"),
         (lambda: torch.ones(4, dtype=torch.cfloat).conj(), "lazy conjugate"),
         (freed, "its storage was freed"),
+        (stale_view, "a view of a tensor that has since moved"),
         (lambda: numpy.array([None] * 4), "holds Python objects"),
         (lambda: [1, 2, 3, 4], "is of type list"),
     ],
@@ -176,6 +184,55 @@ def test_a_tensor_that_moves_leaves_its_buffer_the_old_memory(move):
     assert read(buffer) == torch.ones(1 << 20).numpy().tobytes()
     buffer.drop().get()
     assert (tensor == 2).all()
+
+
+def test_a_shared_tensor_that_is_lent_cannot_be_resized_and_stays_shared():
+    tensor = torch.ones(1 << 20).share_memory_()
+    address, buffer = tensor.data_ptr(), RDMABuffer(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert tensor.is_shared() and tensor.share_memory_().data_ptr() == address
+    assert read(buffer) == torch.ones(1 << 20).numpy().tobytes()
+
+
+def test_a_shared_tensor_cannot_be_resized_without_numpy_either(monkeypatch):
+    def missing(tensor):
+        raise RuntimeError("Numpy is not available")
+
+    monkeypatch.setattr(torch.Tensor, "numpy", missing)
+    tensor = torch.ones(4).share_memory_()
+    buffer = RDMABuffer(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    buffer.drop().get()
+    assert tensor.is_shared()
+
+
+VIEWS = {
+    "array": lambda view: view,
+    "slice": lambda view: view[4:].view("u1"),
+    "memoryview": lambda view: memoryview(view).cast("B")[16:],
+    "array of a memoryview": lambda view: numpy.frombuffer(memoryview(view), "f4"),
+    "as_strided": lambda view: numpy.lib.stride_tricks.as_strided(view),
+}
+
+
+@pytest.mark.parametrize("make", VIEWS.values(), ids=VIEWS)
+def test_a_view_of_a_tensor_that_moves_leaves_its_buffer_the_old_memory(make):
+    tensor = torch.ones(9 << 20)  # Past the size up to which malloc may keep what is freed.
+    buffer = RDMABuffer(make(tensor.numpy()))
+    tensor.share_memory_()[-1] = 2
+    assert (numpy.frombuffer(read(buffer), "f4") == 1).all()
+    buffer.drop().get()
+    assert tensor.is_shared() and tensor[-2:].tolist() == [1, 2]
+
+
+def test_the_old_shape_can_be_restored_after_a_refused_resize():
+    tensor = torch.ones(4)
+    buffer = RDMABuffer(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(1000)
+    assert tensor.resize_(4).numpy().tobytes() == read(buffer)
 
 
 def test_a_target_that_shrinks_before_the_wait_is_refused():

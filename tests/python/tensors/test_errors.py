@@ -11,6 +11,7 @@ from torch import nn
 import viceroy
 from viceroy import inspect, remote
 from viceroy.actor import Actor, ActorError, SupervisionError, endpoint
+from viceroy.rdma import RDMABuffer
 
 
 class Idle(Actor):
@@ -132,6 +133,16 @@ def test_a_wrong_propagate(mesh):
     x = mesh.rank_tensor("gpus")
     error = failure_of(remote(lambda t: torch.ones(2), propagate=lambda t: t)(x))
     assert "returned float32[2], and the controller expected int64[]" in str(error)
+
+
+def test_only_a_local_tensor_can_be_lent_while_a_mesh_is_active(mesh):
+    local = torch.ones(4).share_memory_()
+    with mesh.activate():
+        with pytest.raises(ValueError, match="is a distributed tensor"):
+            RDMABuffer(torch.ones(4))
+        buffer = RDMABuffer(local)
+    assert local.is_shared() and not local.untyped_storage().resizable()
+    buffer.drop().get(60)
 
 
 def test_a_rank_dies_and_is_respawned(spawn_procs, faults):
