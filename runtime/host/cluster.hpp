@@ -55,6 +55,8 @@ class Cluster {
   /// Ticks since `host` was heard.
   int silence(wire::HostId host) const { return fabric_.silence(host); }
   int controller_silence() const { return members_.empty() ? ticks_ : silence(0); }
+  /// The controller has greeted this host, which waits for the others to join.
+  void greeted() { ticks_ = members_.empty() ? 0 : ticks_; }
 
   /// To those of `hosts` that are not lost.
   void send(std::vector<wire::HostId> hosts, const wire::Message& message);

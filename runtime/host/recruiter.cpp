@@ -111,6 +111,7 @@ void Recruiter::invite(const std::shared_ptr<Group>& group, HostId host) {
       member.nearby = answer.value("nearby", greeted.endpoint);
       if (const HostId before = answer.value("was", 0U))
         cluster_.mark_lost(before, "its host " + member.label() + " was attached again");
+      if (!answer.contains("refusal")) keep_waiting(host, greeted.endpoint);
       return decide(*group, host, answer.value("refusal", ""));
     }
     if (os::Clock::now() < group->deadline && cluster_.fate(host) == nullptr)
@@ -119,6 +120,15 @@ void Recruiter::invite(const std::shared_ptr<Group>& group, HostId host) {
     decide(*group, host,
            std::format("{} (tried for {:g} s, the setting host_spawn_ready_timeout)",
                        answer.value("later", ""), group->patience.count()));
+  });
+}
+
+/// There are no heartbeats until all have joined, and another controller could take a silent one's.
+void Recruiter::keep_waiting(HostId host, const std::string& endpoint) {
+  loop_.after(1s, [=, this] {
+    if (cluster_.joining(host))
+      greet(host, endpoint, {{"ask", "check"}},
+            [=, this](const Greeted&) { keep_waiting(host, endpoint); });
   });
 }
 

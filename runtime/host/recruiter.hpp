@@ -51,6 +51,7 @@ class Recruiter {
   void greet(wire::HostId host, const std::string& address, nlohmann::json question,
              std::function<void(const transport::Greeted&)> done);
   void invite(const std::shared_ptr<Group>& group, wire::HostId host);
+  void keep_waiting(wire::HostId host, const std::string& endpoint);
   void decide(Group& group, wire::HostId host, const std::string& failure);
   void finish_waits();
   void judge();

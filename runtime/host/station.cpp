@@ -145,7 +145,10 @@ json Station::answer(const json& question) {
   json reply = json::object();
   if (!serving && question.at("ask") != "join")
     return {{"refusal", asks(former_) ? ending_ : "its agent was restarted"}};
-  if (!serving) reply = join(question);
+  if (serving)
+    agent_->cluster().greeted();
+  else
+    reply = join(question);
   reply["name"] = os::host_name();
   if (!nearby_.empty()) reply["nearby"] = nearby_;
   return reply;

@@ -32,6 +32,7 @@ class Runner(Actor):
 @pytest.fixture
 def start(tmp_path):
     started = []
+    cluster_key.read()
 
     def start(listen="127.0.0.1:0", *flags, env=None, **options):
         environment = os.environ | {"VICEROY_RUNTIME_DIR": str(tmp_path / "run")} | (env or {})
@@ -117,8 +118,10 @@ def test_attaching_again_gives_the_same_hosts_or_says_why_not(start):
     mesh = runners(hosts)
     pids = list(mesh.run.call(os.getpid).get(60).values())
     assert runners(attach(one, other)).run.call(int).get(60).sizes == {"hosts": 2, "gpus": 1}
-    with pytest.raises(SupervisionError, match="attached already, and has procs"):
+    with pytest.raises(ValueError, match="attached already, and has procs of 'procs'"):
         attach(other, one)
+    with pytest.raises(SupervisionError, match="attached already, and has procs"):
+        attach(one.replace("127.0.0.1", "localhost"))
     assert list(mesh.run.call(os.getpid).get(60).values()) == pids
     hosts.stop().get(60)
     assert len(runners(attach(other, one)).run.call(int).get(60)) == 2
@@ -126,17 +129,18 @@ def test_attaching_again_gives_the_same_hosts_or_says_why_not(start):
         hosts.initialized.get(60)
 
 
-def test_a_second_controller_does_not_take_a_busy_host(start, run_script):
-    agent = start()
-    mesh = runners(attach(agent.address))
-    before = mesh.run.call_one(os.getpid).get(60)
+def test_a_second_controller_does_not_take_a_host_that_waits_for_a_late_one(start, run_script):
+    agent, late = start(), f"ipc://@viceroy-test-{os.getpid()}"
+    with viceroy.configured(host_spawn_ready_timeout="2m"):
+        mesh = runners(attach_to_workers(workers=[agent.address, late], **TRUST))
     done = run_script(f"""
     import viceroy.actor
-    viceroy.configure(host_spawn_ready_timeout="1s")
+    viceroy.configure(host_spawn_ready_timeout="4s")
     viceroy.actor.attach_to_workers(workers=[{agent.address!r}], **{TRUST}).initialized.get()
     """)
     assert f"serving another controller, on {socket.gethostname()}" in done.stderr
-    assert mesh.run.call_one(os.getpid).get(60) == before
+    parents = [agent.process.pid, start(late).process.pid]
+    assert list(mesh.run.call(os.getppid).get(60).values()) == parents
 
 
 def test_a_controller_without_the_key_is_refused_and_told_why(start, tmp_path):

@@ -16,7 +16,7 @@ from namespaces import TRUST, attach
 from viceroy import debug
 from viceroy._runtime import connection
 from viceroy._runtime.errors import SupervisionError
-from viceroy.actor import Actor, ActorError, Channel, current_rank, endpoint
+from viceroy.actor import Actor, ActorError, Channel, attach_to_workers, current_rank, endpoint
 
 
 class Runner(Actor):
@@ -176,3 +176,11 @@ for i in range(4):
     command = [*made[0].prefix, sys.executable, "-m", "viceroy", "run", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert done.stdout.split() == [host.name for host in made], done.stderr
+
+
+def test_an_advertised_name_that_is_loopback_on_its_host_is_not_given_to_others(shared_network):
+    host = shared_network.add_host()
+    assert host.start_agent("*:22222", "--advertise", "localhost").address
+    hosts = attach_to_workers(workers=[f"{host.ipv4}:22222"], **TRUST)
+    alone = hosts.spawn_procs().spawn("runners", Runner)
+    assert alone.run.call_one(lambda: connection.current().host_address()).get(120) == host.ipv4

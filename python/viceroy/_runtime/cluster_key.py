@@ -30,7 +30,7 @@ def read() -> str:
 def read_file(file: Path) -> str:
     if file.stat().st_mode & 0o007:
         raise PermissionError(
-            f"other users can reach the cluster key in {file}; run "
+            f"every user can reach the cluster key in {file}; run "
             f"`chmod 600 {shlex.quote(str(file))}`"
         )
     return checked(file.read_text("utf-8-sig", "replace"), str(file))

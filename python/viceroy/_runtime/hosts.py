@@ -8,7 +8,7 @@ from typing import Any
 from viceroy import config
 from viceroy._native.node import Route
 from viceroy._native.shape import Slice
-from viceroy._runtime import addresses, cluster_key, connection, instance, station, wire
+from viceroy._runtime import addresses, cluster_key, connection, instance, ownership, station, wire
 from viceroy._runtime.errors import SupervisionError
 from viceroy._runtime.future import Future
 from viceroy._runtime.waiting import Complete
@@ -48,14 +48,29 @@ def start_local(count: int) -> Slice:
     return _attach([f"ipc://@viceroy-{os.urandom(6).hex()}" for _ in range(count)], True)
 
 
+def _check_unused(hosts: dict[int, str]) -> None:
+    """The agent would refuse too, but after the cell had dropped the mesh that can stop them."""
+    for entry in ownership.everything():
+        for host, *span in entry.target.route.spans():
+            if entry.target.kind == "procs" and host in hosts and set(range(*span)) - entry.down:
+                raise ValueError(
+                    f"{hosts[host]} is attached already, and has procs of {entry.target.name!r}. "
+                    "First call stop() on the old host mesh, or attach only the other hosts"
+                )
+
+
 def attach(workers: list[str]) -> Slice:
     """A cell that is run again gets the hosts that it got before, unless one is lost."""
     here = connection.current()
-    ids = [known[1] for each in workers if (known := _attached.get(each)) and known[0] is here]
-    if len(ids) == len(workers) and ids == list(range(ids[0], ids[0] + len(ids))):
-        lost = {member["host"] for member in roster() if "fate" in member}
-        if lost.isdisjoint(ids):
-            return Slice(ids[0], [len(ids)], [1])
+    lost = {member["host"] for member in roster() if "fate" in member}
+    before = {
+        each: known[1] for each in workers if (known := _attached.get(each)) and known[0] is here
+    }
+    ids = list(before.values())
+    kept = {host: each for each, host in before.items() if host not in lost}
+    if len(kept) == len(workers) and ids == list(range(ids[0], ids[0] + len(ids))):
+        return Slice(ids[0], [len(ids)], [1])
+    _check_unused(kept)
     hosts = _attach(workers, False)
     _attached.update(
         {each: (here, host) for each, host in zip(workers, hosts.ranks(), strict=True)}

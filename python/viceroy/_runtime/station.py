@@ -1,5 +1,6 @@
 """Serves this host to controllers, by becoming the native agent."""
 
+import contextlib
 import json
 import os
 import socket
@@ -38,7 +39,10 @@ def _where(listen: str, advertise: str | None) -> dict[str, Any]:
     if advertise:
         advertise = advertise.strip("[]")
         where["name"] = addresses.bracketed(advertise)
-        where["nearby"] = addresses.bracketed(addresses.resolve(advertise))
+        # A name may be known only to others, or be loopback here. They then dial as host 0 does.
+        with contextlib.suppress(ValueError):
+            if not addresses.is_loopback(numeric := addresses.resolve(advertise)):
+                where["nearby"] = addresses.bracketed(numeric)
     return where
 
 

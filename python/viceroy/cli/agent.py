@@ -34,7 +34,13 @@ def command(
 
     try:
         if key_file is None:
+            existed = cluster_key.path().exists()
             key = cluster_key.read()
+            if not existed and cluster_key.path().exists():
+                note = (
+                    f"made a new cluster key, {cluster_key.path()}. The controller needs the same"
+                )
+                typer.echo(f"viceroy agent: {note}", err=True)
         elif str(key_file) == "-":
             key = cluster_key.checked(input(), "standard input")
         else:

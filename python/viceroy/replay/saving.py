@@ -50,7 +50,7 @@ def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> str 
         return asked.get(_SECONDS_TO_SAVE)  # type: ignore[no-any-return]
     (host,) = services.ask_agents(mesh.select([rank]), "procs", {})
     if host.error is not None:
-        raise RuntimeError(f"the agent on {host.host} gave {host.error}")
+        raise RuntimeError(f"{host.host} cannot be asked: {host.error}")
     if not host.value:  # The proc has been stopped since.
         return None
     (proc,) = host.value
