@@ -4,6 +4,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -266,8 +267,8 @@ def test_an_agent_that_is_told_to_end_says_so_and_leaves_nothing(start):
     mesh.run.call(lambda: subprocess.Popen(["setsid", "sleep", "999"]).pid).get(60)
     everything = agent.descendants()
     pending = mesh.run.call(lambda: threading.Event().wait())
-    agent.process.terminate()
-    with pytest.raises(SupervisionError, match=f"{agent.address}.* has left.*SIGTERM"):
+    agent.process.send_signal(signal.SIGINT)
+    with pytest.raises(SupervisionError, match=f"{agent.address}.* has left.*SIGINT"):
         pending.get(60)
     assert agent.process.wait(60) == 0
     wait_until_gone(everything)
