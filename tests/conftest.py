@@ -1,5 +1,6 @@
 import os
 import queue
+import signal
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,11 @@ import cloudpickle
 import pytest
 
 import viceroy.actor
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, which the tests' programs would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish(session):

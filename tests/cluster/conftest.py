@@ -3,6 +3,14 @@ import pytest
 import namespaces
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _light_zygotes():
+    """Other tests have imported torch here, and so the zygote of every host would."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VICEROY_PRELOAD", "")
+        yield
+
+
 def _network():
     if reason := namespaces.unavailable():
         pytest.skip(reason)

@@ -41,11 +41,11 @@ class Connection:
 
         return hosts.own_address()
 
-    def ask_agent(self, operation: str, target: int = 0, text: str = "") -> str:
+    def ask_agent(self, operation: str, target: int = 0, text: str = "", seconds: float = 0) -> str:
         inbox = self.node.request(
             wire.CONTROL, Route.to(0, 0, 0), target, operation, "", wire.from_text(text), 0, False
         )
-        seconds = config.seconds("message_delivery_timeout")
+        seconds = seconds or config.seconds("message_delivery_timeout")
         for _, outcome, payload in inbox.take(seconds, 1):
             if outcome != wire.VALUE:
                 raise ConnectionError(wire.to_text(payload))

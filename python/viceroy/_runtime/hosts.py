@@ -94,13 +94,17 @@ def dismiss(hosts: Sequence[int]) -> Future[None]:
     return _ask("dismiss_hosts", list(hosts))
 
 
-def roster() -> list[dict[str, Any]]:
+def roster(seconds: float = 0) -> list[dict[str, Any]]:
     """The hosts that have joined or failed to: runtime/host/cluster.hpp's `Member`s."""
-    return list(json.loads(connection.current().ask_agent("hosts")))
+    return list(json.loads(connection.current().ask_agent("hosts", seconds=seconds)))
 
 
 def names() -> dict[int, str]:
-    return {member["host"]: member["name"] or member["address"] for member in roster()}
+    """For hosts that are silent, of which host 0 may be one. So it does not wait long."""
+    try:
+        return {member["host"]: member["name"] or member["address"] for member in roster(1)}
+    except (ConnectionError, TimeoutError):
+        return {}
 
 
 def own_address() -> str:

@@ -157,19 +157,12 @@ def _serve(node: Node, message: wire.Message) -> None:
             node.reply(message.port, wire.ERROR, message.index, payload, False)
 
 
-def _host_names() -> dict[int, str]:
-    from viceroy._runtime import hosts
-
-    try:
-        return hosts.names()
-    except (ConnectionError, TimeoutError):
-        return {}
-
-
 def ask_agents(
     target: Target, service: str, request: dict[str, Any], timeout: float = 10
 ) -> list[HostAnswer]:
     """Puts `request` to a service of the agent of each host that has some of the target's ranks."""
+    from viceroy._runtime.hosts import names as host_names
+
     body = wire.from_text(json.dumps({"request": request, "ranks": target.selection or []}))
     node = connection.current().node
     source = Complete(
@@ -187,7 +180,7 @@ def ask_agents(
 
     replies = {slot: (outcome, payload) for slot, outcome, payload in source.replies}
     answers = []
-    names = functools.cache(_host_names)
+    names = functools.cache(host_names)
     for slot, (host, ranks) in hosts.items():
         outcome, payload = replies.get(slot, (wire.DEAD, wire.from_text("no answer")))
         text = wire.to_text(payload)

@@ -42,20 +42,18 @@ def world(spawn_procs):
 @pytest.fixture
 def expect():
     """Checks the first finding. Until every rank has reached its place the job can rightly look
-    healthy, or late, or show only some of its culprits. Any other finding fails at once."""
+    healthy, or late, or show only some of its story. Any other finding fails at once."""
 
-    def check(mesh, kind, ranks, *phrases, **options):
+    def check(mesh, kind, ranks, *phrases, victims=None, **options):
         deadline = time.monotonic() + 60
         while True:
             report = debug.diagnose(mesh, **options)
             first = report.findings[0] if report.findings else None
-            if first and (first.kind, first.ranks) == (kind, ranks):
-                break
-            assert time.monotonic() < deadline, report
+            if len(report.findings) == 1 and (first.kind, first.ranks) == (kind, ranks):
+                told = all(phrase in str(first) for phrase in phrases)
+                if told and victims in (None, first.victims):
+                    return first
+            assert time.monotonic() < deadline, f"wanted {phrases} and victims {victims}:\n{report}"
             assert first is None or first.kind == "straggler" or first.kind == kind, report
-        print(report)
-        assert [phrase for phrase in phrases if phrase not in str(first)] == []
-        assert len(report.findings) == 1
-        return first
 
     return check

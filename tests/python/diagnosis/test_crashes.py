@@ -25,8 +25,7 @@ def test_a_segfault_is_reported_with_its_frames_and_its_peers_folded_under_it(wo
     assert raised.value.ranks == [2]
     phrases = ("SIGSEGV", "`ctypes.string_at(8)`", "[native]", "loading shard 7", "Peak memory")
     assert [phrase for phrase in phrases if phrase not in told(raised.value)] == []
-    finding = expect(ranks, "dead", [2], f"on host {os.uname().nodename}", *phrases)
-    assert finding.victims == [0, 1, 3]
+    expect(ranks, "dead", [2], f"on host {os.uname().nodename}", *phrases, victims=[0, 1, 3])
 
 
 def abort():

@@ -57,8 +57,8 @@ def _impatient(monkeypatch):
 def test_names_the_culprit_of(world, expect, program):
     ranks = world()
     ranks.run.call(program)
-    finding = expect(ranks, *HANGS[program])
-    assert sorted(finding.ranks + finding.victims) == [0, 1, 2, 3]
+    culprits = HANGS[program][1]
+    expect(ranks, *HANGS[program], victims=[rank for rank in range(4) if rank not in culprits])
 
 
 def test_with_two_ranks_both_sides_are_described(world, expect):
@@ -87,8 +87,7 @@ def test_a_chain_of_groups_is_followed_out_of_the_slice_that_was_asked_about(wor
     ranks = world()
     ranks.run.call(program)
     first_only = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
-    finding = expect(first_only, MISSING, [2], "asleep", "group of ranks 2,3")
-    assert finding.victims == [0, 1, 3]
+    expect(first_only, MISSING, [2], "asleep", "group of ranks 2,3", victims=[0, 1, 3])
 
 
 def test_one_rank_prints_a_dtensor(world, expect):

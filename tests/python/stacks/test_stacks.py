@@ -173,7 +173,8 @@ def test_threads_and_children_are_listed_and_split_no_group(workers, until):
     report = until(
         lambda: debug.stacks(workers),
         lambda report: (
-            blocked(report) == 4 and {names(g)[-1] for g in report.others} == {"Condition.wait"}
+            blocked(report) == 4
+            and sum(g.count for g in report.others if names(g)[-1:] == ["Condition.wait"]) == 4
         ),
     )
     assert len(report.groups) == 1

@@ -4,9 +4,9 @@ import torch  # noqa: F401  So that the zygote preloads it.
 import viceroy.actor
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def mesh():
-    """Two by two. Tests share it, and leave it working."""
+    """Two by two. A file's tests share it, and leave it working."""
     procs = viceroy.actor.this_host().spawn_procs({"hosts": 2, "gpus": 2}, name="shared")
     yield procs
     procs.stop(timeout=0.3).get(60)
