@@ -34,12 +34,13 @@ JOBS = {
 
 
 def finding_about(ranks, place):
-    """Until rank 1 has come to its wait, the job can rightly look healthy, or busy elsewhere."""
+    """Until both ranks have come to their waits, the job can rightly look healthy, or busy."""
     deadline = time.monotonic() + 240
     while True:
         report = debug.diagnose(ranks)
-        if report.findings and report.findings[0].kind == "stuck" and place in str(report):
-            return report.findings[0]
+        first = next(iter(report.findings), None)
+        if first and first.kind == "stuck" and first.victims and place in str(report):
+            return first
         assert time.monotonic() < deadline, report
 
 
