@@ -61,6 +61,7 @@ def examine(
     parameters = replicas.gather(asked, replica) if replica is not None else {}
     before = readings.read(stacks=True)
     now = _watch(before, watch, patience) if watch else before
+    _confirm_stops(before, now)
 
     names = name_procs(now, asked)
     cells = _cells()
@@ -101,6 +102,21 @@ def _watch(before: dict[ProcId, Reading], seconds: float, patience: float) -> di
         time.sleep(patience - longest)
     lost = {proc: reading for proc, reading in before.items() if reading.error}
     return dict(sorted((lost | readings.read(reachable, stacks=True)).items()))
+
+
+def _confirm_stops(before: dict[ProcId, Reading], now: dict[ProcId, Reading]) -> None:
+    """A proc is frozen if two readings find it stopped, since another reader stops it for a moment.
+    One that was stopped during the watch gets its second here."""
+
+    def stopped(reading: Reading | None) -> bool:
+        proc = reading.proc if reading else None
+        return bool(proc and proc.get("stacks", {}).get("state") == "stopped")
+
+    if late := [proc for proc in now if stopped(now[proc]) and not stopped(before.get(proc))]:
+        time.sleep(_DELIVERY)
+        for proc, again in readings.read(late, stacks=True).items():
+            if stopped(again):
+                before[proc], now[proc] = now[proc], again
 
 
 def _reason(facts: Json) -> list[Json]:

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 import faulty_jobs as jobs
 from viceroy import debug
+from viceroy._runtime import services, targets
 from viceroy.actor import Actor, current_rank, endpoint, hosts_from_config
 
 MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
@@ -88,6 +90,23 @@ def test_a_chain_of_groups_is_followed_out_of_the_slice_that_was_asked_about(wor
     ranks.run.call(program)
     first_only = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
     expect(first_only, MISSING, [2], "asleep", "group of ranks 2,3", victims=[0, 1, 3])
+
+
+def test_a_rank_that_is_stopped_during_the_watch_is_frozen(world, expect, monkeypatch):
+    examine = sys.modules["viceroy.diagnosis.examine"]
+    ranks = world(2)
+    ranks.run.call(lambda rank: time.sleep(600) if rank else dist.barrier())
+    expect(ranks, MISSING, [1])
+    (host,) = services.ask_agents(targets.resolve(ranks)[0], "procs", {})
+    watch = examine._watch
+
+    def stop_and_watch(*arguments):
+        os.kill(host.value[1]["pid"], signal.SIGSTOP)
+        return watch(*arguments)
+
+    monkeypatch.setattr(examine, "_watch", stop_and_watch)
+    first = debug.diagnose(ranks).findings[0]
+    assert (first.kind, first.ranks) == ("frozen", [1])
 
 
 def test_one_rank_prints_a_dtensor(world, expect):
