@@ -97,8 +97,8 @@ def _show(node: Node) -> None:
     news.register(node.output_fd(), select.POLLIN)
     while _node is node:
         if news.poll(5000):
-            _reconfigured.wait(_window if _labels else 0.01)
-            _reconfigured.clear()
+            while _reconfigured.wait(_window if _labels else 0.01):
+                _reconfigured.clear()  # The new window starts now.
             flush(patience=0.25)
 
 
