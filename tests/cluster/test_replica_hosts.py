@@ -2,7 +2,8 @@
 
 import namespaces
 from replica_jobs import Trainer, check_weights, history
-from viceroy.actor import attach_to_workers
+from viceroy._runtime import connection
+from viceroy.actor import attach_to_workers, hosts_from_config
 from viceroy.fault_tolerance import ReplicaGroups
 from viceroy.job import JobState, JobTrait, ProcessJob
 
@@ -11,6 +12,10 @@ MOVE = [(1, "failed"), (1, "host_lost"), (1, "restarted"), (1, "healed")]
 
 
 def test_the_scheduler_is_asked_only_for_a_lost_host(tmp_path, faults):
+    # An earlier controller's lost hosts have the same numbers as this one's.
+    connection.shut_down()
+    hosts_from_config("earlier").shutdown().get(WAIT)
+    connection.shut_down()
     jobs = []
 
     def job(replica):

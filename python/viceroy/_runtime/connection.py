@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +30,8 @@ class Connection:
     proc_directory: Path
     """This process's own. The agent keeps it after a death, until the mesh is stopped."""
     agent: subprocess.Popen[bytes] | None = None
+    lost_hosts: set[int] = field(default_factory=set)
+    """Each controller numbers its hosts from 1."""
 
     def tell_agent(self, operation: str, target: int, text: str = "") -> None:
         """Posts to the controller's agent."""

@@ -25,7 +25,6 @@ class Owned:
 
 owned: dict[int, Owned] = {}
 stopped_procs: set[int] = set()
-_lost_hosts: set[int] = set()
 _owned_afar: dict[int, tuple[int, Target]] = {}
 """In the controller: the meshes whose owners are on other hosts, each with that host."""
 
@@ -51,20 +50,22 @@ def _note_far_owner(target: Target, host: int | None) -> None:
 
 
 def host_lost(host: int) -> None:
-    _lost_hosts.add(host)
-    if (here := connection.active()) and here.role == "controller":
+    if (here := connection.active()) is None:
+        return
+    here.lost_hosts.add(host)
+    if here.role == "controller":
         services.tell_controller(_stop_orphans, host, lane="owners")
 
 
 def is_on_lost_host(target: Target) -> bool:
     _catch_up()
-    return any(host in _lost_hosts for host, _, _ in target.route.spans())
+    lost = connection.current().lost_hosts
+    return any(host in lost for host, _, _ in target.route.spans())
 
 
 def forget_all() -> None:
     """The agent has gone. Another would number its hosts afresh."""
     owned.clear()
-    _lost_hosts.clear()
 
 
 def _stop_orphans(lost: int) -> None:
