@@ -33,10 +33,6 @@ class Connection:
     lost_hosts: set[int] = field(default_factory=set)
     """Each controller numbers its hosts from 1."""
 
-    def tell_agent(self, operation: str, target: int, text: str = "") -> None:
-        """Posts to the controller's agent."""
-        self.node.post(wire.CONTROL, None, target, operation, "", wire.from_text(text), 0, None)
-
     def host_address(self) -> str:
         """Where the other hosts reach this one. Loopback if they are all on this machine."""
         from viceroy._runtime import hosts

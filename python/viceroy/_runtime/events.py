@@ -167,4 +167,4 @@ class _Events:
         connections.discard(self._connection)
         notice.sender = (0, 0, 0)
         supervision.on_down(notice)
-        ownership.forget_all()
+        ownership.owned.clear()

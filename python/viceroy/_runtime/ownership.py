@@ -63,11 +63,6 @@ def is_on_lost_host(target: Target) -> bool:
     return any(host in lost for host, _, _ in target.route.spans())
 
 
-def forget_all() -> None:
-    """The agent has gone. Another would number its hosts afresh."""
-    owned.clear()
-
-
 def _stop_orphans(lost: int) -> None:
     orphans = [mesh for mesh, (host, _) in _owned_afar.items() if host == lost]
     stop([_owned_afar.pop(mesh)[1] for mesh in orphans], "its owner has ended")
