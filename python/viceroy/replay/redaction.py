@@ -19,15 +19,16 @@ class Secrets:
     a pickle valid and lets a replay compute the same digests."""
 
     def __init__(self) -> None:
-        self.values: set[bytes] = set()
+        #: The longest first, since one may hold another, as a URL holds a password.
+        self.values: list[bytes] = []
 
     def admit(self, name: str, value: str | None) -> str | None:
         """The variable's value as it may be recorded."""
         if not value or not (names_a_secret(name) or _PASSWORD_IN_URL.search(value)):
             return value
         encoded = value.encode(errors="surrogateescape")
-        if len(encoded) >= _SHORTEST:
-            self.values.add(encoded)
+        if len(encoded) >= _SHORTEST and encoded not in self.values:
+            self.values = sorted([*self.values, encoded], key=len, reverse=True)
         return "*" * len(encoded)
 
     def scrub(self, data: bytes) -> bytes:
