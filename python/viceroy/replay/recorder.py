@@ -347,9 +347,7 @@ class Recorder(Journal):
         data, buffers = values.dumps(value)
         data = self._secrets.scrub(data)
         self._append(records.INPUT, name.encode(), b"raised" * raised, drawn, data, *buffers)
-        if name == hooks.REPLICAS_INPUT:
-            self.charge(thread_time() - started)
-        elif name == hooks.TRANSFER_INPUT:
+        if name == hooks.TRANSFER_INPUT:
             self.charge(thread_time() - started, self._message_allowance)
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:

@@ -1,0 +1,30 @@
+"""The recorder by itself, on a clock that the test moves."""
+
+import contextlib
+
+import pytest
+
+from viceroy._runtime import hooks
+from viceroy.replay import recorder
+from viceroy.replay.journal import journal_set_to
+from viceroy.replay.settings import Settings
+
+
+@pytest.mark.parametrize("name", ["DataLoader batch", hooks.REPLICAS_INPUT])
+def test_the_time_to_write_an_input_down_counts_once(tmp_path, monkeypatch, name):
+    spent = []
+
+    class Slow:
+        def __reduce__(self):
+            spent.append(3)  # Of the 5 s that recording may run ahead.
+            return int, ()
+
+    monkeypatch.setattr(recorder, "thread_time", lambda: sum(spent))
+    folder = str(tmp_path / "proc" / "log")
+    journal = recorder.Recorder(folder, Settings(time_budget=1e-6), {}, lambda: None)
+    with contextlib.closing(journal), journal_set_to(journal):
+        journal.on = True
+        journal.input(name, Slow)
+        assert journal.on
+        journal.input(name, Slow)
+        assert not journal.on
