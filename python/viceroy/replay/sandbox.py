@@ -108,6 +108,11 @@ class Sandbox:
                 shutil.copyfileobj(old, new)
         return shadow
 
+    def _to_open(self, path: Any, writes: bool, truncates: bool) -> Any:
+        if self._passes(path):
+            return path
+        return self._to_write(path, keep_content=not truncates) if writes else self._to_read(path)
+
     def provide(self, fields: list[bytes]) -> None:
         """Makes a file as a FILE record says that it was."""
         path, status, content = self.original(fields[0]), fields[1], fields[2]
@@ -122,12 +127,17 @@ class Sandbox:
     # Each of these makes a replacement for the function that it is given.
 
     def _opening(self, original: Any) -> Any:
-        def open_(file: Any, mode: Any = "r", *args: Any, **options: Any) -> Any:
-            if not self._passes(file := _within(file, "dir_fd", options)):
-                writes = mode & _WRITING if isinstance(mode, int) else set(mode) & set("wax+")
-                truncates = mode & os.O_TRUNC if isinstance(mode, int) else set(mode) & set("wx")
-                file = self._to_write(file, not truncates) if writes else self._to_read(file)
+        def open_(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+            file = self._to_open(file, bool(set(mode) & set("wax+")), bool(set(mode) & set("wx")))
             return original(file, mode, *args, **options)
+
+        return open_
+
+    def _opening_descriptor(self, original: Any) -> Any:
+        def open_(path: Any, flags: int, *args: Any, **options: Any) -> Any:
+            path = _within(path, "dir_fd", options)
+            path = self._to_open(path, bool(flags & _WRITING), bool(flags & os.O_TRUNC))
+            return original(path, flags, *args, **options)
 
         return open_
 
@@ -204,7 +214,7 @@ class Sandbox:
         os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
         wrap_beneath(builtins, "open", self._opening)
         wrap_beneath(tokenize, "_builtin_open", self._opening)
-        wrap_beneath(os, "open", self._opening)
+        wrap_beneath(os, "open", self._opening_descriptor)
         for name in ("stat", "lstat", "listdir", "scandir", "access"):
             wrap_beneath(os, name, self._looking)
         for name in ("mkdir", "remove", "unlink", "rmdir", "truncate", "chmod", "chown", "utime"):

@@ -187,6 +187,7 @@ class Writer(Actor):
         os.replace(f"{folder}/draft", f"{folder}/checkpoint")
         with open(f"{folder}/log", "a") as file:
             file.write("+")
+        os.close(os.open(f"{folder}/log", flags=os.O_WRONLY | os.O_TRUNC, mode=0o600))
         shutil.rmtree(f"{folder}/old")
         os.remove(f"{folder}/stale")
         if native:
