@@ -7,6 +7,7 @@ import linecache
 import marshal
 import sys
 import sysconfig
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ class Source:
         return register, (self.filename, self.text, self.label)
 
 
-_sources: dict[str, Source] = {}
+_sources: OrderedDict[str, Source] = OrderedDict()
 listeners: list[Callable[[str, str], None]] = []
 """Each is told the name and text of a source as it is registered."""
 
@@ -39,6 +40,7 @@ def register(filename: str, text: str, label: str | None = None) -> None:
     if _sources.get(filename) == source and filename in linecache.cache:
         return
     _sources[filename] = source
+    _sources.move_to_end(filename)
     # Not `splitlines`, which also breaks at form feeds. No time stamp, so the entry never expires.
     lines = [line + "\n" for line in text.removesuffix("\n").split("\n")]
     linecache.cache[filename] = (len(text), None, lines, filename)
@@ -47,6 +49,7 @@ def register(filename: str, text: str, label: str | None = None) -> None:
 
 
 def known() -> dict[str, str]:
+    """Each text by its file name. A cell that has run again counts as the newest."""
     return {filename: source.text for filename, source in list(_sources.items())}
 
 

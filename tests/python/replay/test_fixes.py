@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import viceroy.replay
+from viceroy._runtime import sources
+from viceroy.replay.command import Options, perform
 
 CELL = """
 import math
@@ -59,6 +61,15 @@ def test_says_whether_an_edit_of_a_cell_mends_the_failure(job, old, new, outcome
     assert ("the failure is gone" in result.summary) == (outcome == "completed")
     assert ("still raised" in result.summary) == (outcome == "reproduced")
     assert f"edited source in place of {cell['label']}" in str(result)
+
+
+def test_fix_takes_the_cell_that_ran_last_even_if_it_had_run_before(job):
+    trace = job.error_of(job.spawn(job.cell(CELL)["Scaler"]).per.call_one(0)).trace
+    for number, floor in enumerate([1, -1, 1], 100):  # A kernel names a cell for its text.
+        text = CELL.replace("FLOOR = 0", f"FLOOR = {floor}")
+        sources.register(f"{job.folder}/floor{floor}.py", text, f"Cell In[{number}]")
+    job.end()
+    assert perform(Options(trace, fix=True)).outcome == "completed"
 
 
 def test_a_trace_becomes_a_test_that_fails_until_the_module_is_fixed(job):
