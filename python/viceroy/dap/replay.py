@@ -10,9 +10,8 @@ from viceroy._runtime import supervision
 from viceroy.dap import server
 from viceroy.dap.program import Program
 from viceroy.replay import TraceError
+from viceroy.replay.command import EXIT_CODES
 from viceroy.replay.travel import Traveller
-
-_EXIT_STATUS = {"reproduced": 0, "completed": 0, "diverged": 3}
 
 
 class Replay(Program):
@@ -66,7 +65,7 @@ def main() -> int:
     if result is None:
         return 0
     print(result)
-    return _EXIT_STATUS[result.outcome]
+    return EXIT_CODES[result.outcome]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ go back. pdb and the debug adapter are built on it."""
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,6 +19,12 @@ from viceroy.replay.result import Result
 from viceroy.replay.tape import TraceError
 
 _SECONDS_TO_ANSWER = 30
+
+
+def _death_in(error: Exception) -> str | None:
+    """How the agent says that the proc ended, in the words of `manifest.death`."""
+    said = re.search(r"was killed by \w+|exited with code (\d+)", str(error))
+    return said and (manifest.death(0, int(said[1])) if said[1] else said[0])
 
 
 class Traveller:
@@ -65,12 +72,13 @@ class Traveller:
             self.result = call.get()
         except (ActorError, SupervisionError, ConnectionError) as error:
             death = manifest.recorded_death(self._plan.manifest)
-            same = death is not None and death.split()[-1] in str(error)
+            same = death is not None and death == _death_in(error)
             summary = f"{self.title} {death}" if same else f"the replay ended: {error}"
             self.result = Result("reproduced" if same else "diverged", summary)
-        self._ended.set()
         if self.result is not None:
             self.result.notes += self._plan.notes
+        self._ended.set()
+        if self.result is not None:
             for callback in self._on_end:
                 callback(self.result.outcome, str(self.result))
 

@@ -1,11 +1,13 @@
 """A replayed rank in the debugger, forwards and backwards."""
 
+import contextlib
 import os
 
 import pytest
 
+from dap_client import Client
 from kernel_client import Kernel
-from viceroy import debug
+from viceroy import debug, replay
 from viceroy.replay.travel import Traveller
 
 CELL = """from viceroy.actor import Actor, endpoint
@@ -97,6 +99,30 @@ def test_a_crash_is_stopped_short_of_and_then_survived(job):
     assert "address = self.balance * 0" in done.stdout, done.stdout + done.stderr
     assert "reproduced: job rank 0 was killed by SIGSEGV" in done.stdout
     assert done.returncode == 0
+
+
+def test_a_replay_that_dies_another_way_has_not_reproduced_the_crash(job):
+    text = CELL.replace("return 100 / left", "import os; os._exit(1)")
+    cell = job.cell(text)
+    trace = job.error_of(job.spawn(cell["Stock"]).sell.call_one(1)).trace
+    edited = job.root / "edited.py"
+    for status, outcome in [(1, "reproduced"), (12, "diverged")]:
+        edited.write_text(text.replace("_exit(1)", f"_exit({status})"))
+        done = job.command(trace, "--pdb", "--map", f"{cell['label']}={edited}", input="continue\n")
+        assert f"{outcome}: " in done.stdout, done.stdout + done.stderr
+
+
+def test_an_editor_is_told_of_a_failure_that_came_after_the_chosen_steps(job):
+    replay.configure(mode="full", steps=range(2))
+    stock = job.spawn(job.cell(CELL)["Stock"])
+    for amount in (1, 2, 3):
+        stock.sell.call_one(amount).get()
+    trace = job.error_of(stock.sell.call_one(4)).trace
+    with contextlib.closing(Client()) as editor:
+        editor.begin("launch", trace=trace)
+        editor.request("configurationDone")
+        editor.request("continue", threadId=editor.event("stopped")["threadId"])
+        assert editor.event("exited") == {"exitCode": 4}, editor.output()
 
 
 def test_the_magic_replays_the_latest_failure_and_takes_pdb_commands(trace):
