@@ -129,11 +129,12 @@ def waiting(call: hooks.CallInfo, seconds: float) -> None:
     if own.session.has_editor():
         return
     fresh: dict[tuple[str, str], list[int]] = {}
-    for stop in own.stops():
+    stops = own.stops()
+    for stop in stops:
         if stop["serial"] > _announced and stop["reason"].startswith(("breakpoint", "exception")):
             place = f"{stop['label']}:{stop['line']}"
             fresh.setdefault((stop["mesh_name"], place), []).append(stop["rank"])
-    _announced = max((stop["serial"] for stop in own.stops()), default=_announced)
+    _announced = max((stop["serial"] for stop in stops), default=_announced)
     for (mesh, place), ranks in fresh.items():
         command = f"attach {mesh} {ranks[0]}"
         advice = f"`viceroy {command} --controller {os.getpid()}` in a terminal"

@@ -2,6 +2,7 @@ import random
 
 from viceroy import debug
 from viceroy.actor import Actor, endpoint
+from viceroy.debug import host, plugin
 
 
 def terms(count):
@@ -63,3 +64,31 @@ def test_any_order_of_commands_leaves_the_program_and_the_session_right(spawn, a
     stopped.exec("from viceroy.actor import context; context().actor_instance.actor.going = False")
     stopped.resume()
     assert [list(each.get(60).values()) for each in pending] == [[{checksum()}] * 2] * 2
+
+
+class Idler(Actor):
+    @endpoint
+    def idle(self):
+        return None  # idles
+
+
+def test_a_rank_that_stops_while_another_is_announced_is_announced_next(
+    spawn, at, monkeypatch, capsys
+):
+    idlers = spawn(Idler).slice(hosts=0)
+    debug.break_at(idlers, at("idles"))
+    idlers.slice(gpus=0).idle.broadcast()
+    debug.wait(timeout=60)
+    read = host.get().stops
+
+    def read_just_before_the_second_stops():
+        monkeypatch.undo()
+        found = read()
+        idlers.slice(gpus=1).idle.broadcast()
+        debug.wait(count=2, timeout=60)
+        return found
+
+    monkeypatch.setattr(host.get(), "stops", read_just_before_the_second_stops)
+    for rank in (0, 1):
+        plugin.waiting(None, 1)
+        assert f"trainers rank {rank} stopped at" in capsys.readouterr().err
