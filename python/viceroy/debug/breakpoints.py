@@ -59,7 +59,7 @@ class Breakpoint(Report):
         if unknown := changes.keys() - set(_CHANGEABLE):
             raise TypeError(f"only {', '.join(_CHANGEABLE)} can change, not {min(unknown)}")
         now = self._now()
-        spec = {name: now[name] for name in _CHANGEABLE} | _options(**changes)
+        spec = {name: now[name] for name in _CHANGEABLE} | options_of(**changes)
         _await_ranks(client.call("change_breakpoint", self.id, spec))
 
     def enable(self) -> None:
@@ -166,7 +166,7 @@ def break_at(
 
     Raises ValueError, with the reason, if it could never stop.
     """
-    options = _options(condition=condition, hits=hits, log=log, temporary=once)
+    options = options_of(condition=condition, hits=hits, log=log, temporary=once)
     return add({**scope_of(target), **place_of(location), **options})
 
 
@@ -176,7 +176,7 @@ def break_on_error(
     """Stops an actor when an error leaves its endpoint, at the line that raised and before the
     caller hears of it. With `caught`, stops as each error is raised, even if it will be handled."""
     on_error = "raised" if caught else "uncaught"
-    return add({**scope_of(target), "on_error": on_error, **_options(condition=condition)})
+    return add({**scope_of(target), "on_error": on_error, **options_of(condition=condition)})
 
 
 def add(spec: Json) -> Breakpoint:
@@ -204,7 +204,7 @@ def _await_ranks(ticket: int) -> None:
         client.call("redeem", ticket)
 
 
-def _options(**options: Any) -> Json:
+def options_of(**options: Any) -> Json:
     for name in ("condition", "log"):
         if not isinstance(options.get(name), str | None):
             raise TypeError(f"{name} is text for the ranks to evaluate, such as 'step == 7'")

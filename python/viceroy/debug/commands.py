@@ -50,7 +50,9 @@ def run_break(
     for point in doomed:
         point.remove()
     if errors:
-        return breakpoints.break_on_error(_target(words, namespace), condition=condition)
+        options = breakpoints.options_of(condition=condition, hits=hits, log=log, temporary=once)
+        scope = breakpoints.scope_of(_target(words, namespace))
+        return breakpoints.add({**scope, "on_error": "uncaught", **options})
     if not words:
         if condition or hits or log or once:
             raise ValueError("say where: FILE:LINE, or a function's name such as Trainer.step")

@@ -10,6 +10,7 @@ import pytest
 
 from viceroy import debug
 from viceroy.actor import Actor, ActorError, current_rank, endpoint, this_proc
+from viceroy.debug import commands
 
 
 def double(x):
@@ -266,6 +267,18 @@ def test_break_on_error_stops_at_the_users_line_of_an_unhandled_error(spawn, lin
     stopped.resume()
     with pytest.raises(ActorError, match="JSONDecodeError"):
         pending.get(60)
+
+
+def test_the_break_command_counts_errors_as_it_does_hits(spawn):
+    trainer = spawn(Trainer).slice(hosts=0, gpus=0)
+    point = commands.break_line("trainers --errors --hits >1 --once")
+    assert "hits >1, once" in str(point)
+    failing = [trainer.fail.call_one([0, number]) for number in (1, 2, 3)]
+    stopped = debug.wait(timeout=60)
+    assert stopped.eval("ranks") == {0: [0, 2]}
+    stopped.resume()
+    assert all(isinstance(each.exception(60), ActorError) for each in failing)
+    assert point.stops == 1
 
 
 def test_break_on_error_can_stop_at_a_handled_one(spawn, line):
