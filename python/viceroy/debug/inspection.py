@@ -3,7 +3,6 @@
 import base64
 import builtins
 import dataclasses
-import inspect
 import itertools
 import keyword
 import re
@@ -277,15 +276,10 @@ def _attributes(value: Any) -> Iterator[Child]:
         ]
         yield from ((name, getattr(value, name), f".{name}") for name in names)
         return
-    stored = dict(vars(value)) if type(value).__dictoffset__ else {}
+    stored = values.stored(value)
     if tensors.is_module(value):
         own = {**value._parameters, **value._buffers, **value._modules}
         stored = own | {name: item for name, item in stored.items() if not name.startswith("_")}
-    for base in type(value).__mro__:
-        for name, member in vars(base).items():
-            is_slot = inspect.ismemberdescriptor(member) and "__slots__" in vars(base)
-            if is_slot and hasattr(value, name):
-                stored[name] = getattr(value, name)
     for name, item in stored.items():
         if not str(name).startswith("__"):
             yield str(name), item, f".{name}" if str(name).isidentifier() else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import io
 import itertools
 from collections import deque
@@ -82,6 +83,17 @@ def _summarize_items(value: Any, limit: int, depth: int) -> str:
     return text if type(value) in (dict, list, tuple, set) else f"{type(value).__name__}({text})"
 
 
+def stored(value: object) -> dict[str, Any]:
+    """Its attributes, from its dict and its slots. No property is read."""
+    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            is_slot = inspect.ismemberdescriptor(member) and "__slots__" in vars(base)
+            if is_slot and hasattr(value, name):
+                found[name] = getattr(value, name)
+    return found
+
+
 def fingerprint(value: object) -> str:
     """Equal for equal values in any process. A tensor's device does not count, and NaN equals
     NaN."""
@@ -106,8 +118,8 @@ def _fingerprint(value: Any, within: tuple[int, ...]) -> bytes:
         parts = map(inner, value)
     elif isinstance(value, bytes | bytearray):
         parts = [value]
-    elif hasattr(value, "__dict__") and _is_record(value):
-        parts = [inner(vars(value))]
+    elif _is_record(value):
+        parts = [inner(stored(value))]
     else:
         text = repr(value).replace(f" at {id(value):#x}", "")
         parts = [text.encode(errors="backslashreplace")]

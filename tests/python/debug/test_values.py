@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import threading
 import time
@@ -6,7 +7,7 @@ import pytest
 
 from viceroy import debug
 from viceroy.actor import Actor, current_rank, endpoint
-from viceroy.debug import client
+from viceroy.debug import client, values
 
 
 class Hostile:
@@ -53,6 +54,25 @@ def test_compare_puts_the_odd_ranks_first(stopped):
     # Addresses do not count, and a difference too deep to show does.
     assert len(stopped.compare("[config, object(), lock, {'a', 'b'}]")) == 1
     assert stopped.compare("config['layers'] + [rank == 1]")[0].ranks == [1]
+
+
+def test_compare_sees_what_an_object_keeps_in_slots():
+    class Slotted:
+        __slots__ = ("count", "unset")
+
+        def __init__(self, count):
+            self.count = count
+
+    class Mixed(Slotted):
+        """Has a dict too."""
+
+    @dataclasses.dataclass(slots=True)
+    class Quiet:
+        count: int = dataclasses.field(repr=False)
+
+    for cls in (Slotted, Mixed, Quiet):
+        one, same, other = (values.fingerprint(cls(count)) for count in (1, 1, 2))
+        assert one == same != other, cls
 
 
 def test_hostile_values_harm_nothing(stopped):
