@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import queue
@@ -42,16 +43,21 @@ def start(connection: Connection) -> None:
     _thread("viceroy-events", _Events(connection).run)
 
 
-_handled_so_far = threading.Event()
+_tickets = itertools.count(1)
+_catching_up: dict[int, threading.Event] = {}
 
 
 def catch_up() -> None:
     """Waits until the notices that have arrived are handled."""
     connection = connections.current()
-    _handled_so_far.clear()
     route = Route.to(*connection.address)
-    connection.node.post(wire.SHUTDOWN, route, 0, "catch_up", "", (b"", []), 0, None)
-    _handled_so_far.wait(config.seconds("stop_timeout"))
+    ticket = next(_tickets)  # Another thread's earlier request must not end this wait.
+    handled = _catching_up[ticket] = threading.Event()
+    try:
+        connection.node.post(wire.SHUTDOWN, route, 0, "catch_up", "", (b"", []), ticket, None)
+        handled.wait(config.seconds("stop_timeout"))
+    finally:
+        del _catching_up[ticket]
 
 
 class _Events:
@@ -75,7 +81,8 @@ class _Events:
         if event.kind == wire.DOWN:
             self._on_down(event)
         elif event.method == "catch_up" and event.kind == wire.SHUTDOWN:
-            _handled_so_far.set()
+            if handled := _catching_up.get(event.context):
+                handled.set()
         elif event.kind == wire.SHUTDOWN:
             _thread("viceroy-shutdown", self._shut_down, wire.to_text(event.payload))
         elif (mailbox := self._node.mailbox(event.target)) is None:

@@ -1,6 +1,7 @@
 """A result that can be waited for or awaited."""
 
 import asyncio
+import time
 import warnings
 from collections.abc import Callable, Generator
 from typing import Any
@@ -63,8 +64,10 @@ class Future[R]:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"a timeout is a number of seconds from 0, not {timeout}")
         link = instance.here().link
+        deadline = None if timeout is None else time.monotonic() + timeout
         while (source := self._pending()) is not None:
-            replies = link.take(source, timeout) if source.observed else source.wait(timeout, None)
+            left = None if deadline is None else max(0, deadline - time.monotonic())
+            replies = link.take(source, left) if source.observed else source.wait(left, None)
             if self._source is source:  # Unless another thread has got further.
                 if replies is None:
                     raise TimeoutError(f"no result after {timeout:g} s")
