@@ -32,6 +32,8 @@ class Connection:
     agent: subprocess.Popen[bytes] | None = None
     lost_hosts: set[int] = field(default_factory=set)
     """Each controller numbers its hosts from 1."""
+    attached_hosts: dict[str, int] = field(default_factory=dict)
+    """The latest number of each address that this process has attached."""
 
     def host_address(self) -> str:
         """Where the other hosts reach this one. Loopback if they are all on this machine."""

@@ -28,12 +28,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from viceroy._runtime.errors import RemoteFailure as RemoteFailure
-from viceroy._runtime.sources import PACKAGE
 from viceroy._runtime.wire import Message as Message
 from viceroy._runtime.wire import Payload as Payload
 from viceroy._runtime.wire import Reply as Reply
@@ -92,8 +90,7 @@ def overriding(observers: Sequence[ActorObserver], name: str) -> list[Callable[.
 
 @functools.cache
 def plugins() -> dict[str, ModuleType]:
-    present = [name for name in _PLUGINS if Path(PACKAGE, name, "plugin.py").exists()]
-    return {name: importlib.import_module(f"viceroy.{name}.plugin") for name in present}
+    return {name: importlib.import_module(f"viceroy.{name}.plugin") for name in _PLUGINS}
 
 
 def guarded(function: Callable[..., Any], *args: Any) -> Any:

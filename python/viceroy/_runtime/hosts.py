@@ -14,8 +14,6 @@ from viceroy._runtime.future import Future
 from viceroy._runtime.waiting import Complete
 
 _SHOWN = 5
-_attached: dict[str, tuple[connection.Connection, int]] = {}
-"""The latest id of each address that this process has attached."""
 
 
 def _ask(operation: str, request: Any) -> Future[Any]:
@@ -61,20 +59,16 @@ def _check_unused(hosts: dict[int, str]) -> None:
 
 def attach(workers: list[str]) -> Slice:
     """A cell that is run again gets the hosts that it got before, unless one is lost."""
-    here = connection.current()
+    attached = connection.current().attached_hosts
     lost = {member["host"] for member in roster() if "fate" in member}
-    before = {
-        each: known[1] for each in workers if (known := _attached.get(each)) and known[0] is here
-    }
+    before = {each: attached[each] for each in workers if each in attached}
     ids = list(before.values())
     kept = {host: each for each, host in before.items() if host not in lost}
     if len(kept) == len(workers) and ids == list(range(ids[0], ids[0] + len(ids))):
         return Slice(ids[0], [len(ids)], [1])
     _check_unused(kept)
     hosts = _attach(workers, False)
-    _attached.update(
-        {each: (here, host) for each, host in zip(workers, hosts.ranks(), strict=True)}
-    )
+    attached.update(zip(workers, hosts.ranks(), strict=True))
     return hosts
 
 
