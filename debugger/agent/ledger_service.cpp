@@ -7,6 +7,7 @@
 #include "actor/status.hpp"
 #include "diagnose/json.hpp"
 #include "host/service.hpp"
+#include "os/wall_clock.hpp"
 #include "stacks/json.hpp"
 #include "stacks/procfs.hpp"
 
@@ -62,6 +63,7 @@ json read_actors(const fs::path& directory) {
                       {"endpoint", text(std::string(status.endpoint.view()))},
                       {"since", status.since},
                       {"done", status.done},
+                      {"receiving_since", status.receiving_since},
                       {"awaited_mesh", status.awaited_mesh},
                       {"awaited_procs", status.awaited_procs},
                       {"awaited_endpoint", text(std::string(status.awaited_endpoint.view()))},
@@ -116,7 +118,7 @@ json read_all(const json& request, const std::vector<host::ProcView>& procs) {
                         {"ledger", read_ledger(proc.directory, request.at("depth"))},
                         {"actors", read_actors(proc.directory)},
                         {"death", proc.exit ? read_death(proc) : json()},
-                        {"now", ledger::seconds_since_epoch()}});
+                        {"now", os::seconds_since_epoch()}});
   }
   if (request.at("stacks").is_null()) return readings;
   const auto all = stacks::read_procs(living, request.at("stacks").get<stacks::Options>());

@@ -1,8 +1,8 @@
 // What each living proc uses of its host. CPU time is a total: the asker takes differences.
-#include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "host/service.hpp"
+#include "os/wall_clock.hpp"
 #include "stacks/procfs.hpp"
 #include "usage/nvml.hpp"
 
@@ -21,9 +21,8 @@ json read_usage(const json& /*request*/, const std::vector<host::ProcView>& proc
       uses.push_back({{"index", index},
                       {"percent", percent ? json(*percent) : json()},
                       {"memory", memory ? json(*memory) : json()}});
-    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
     all.push_back({{"rank", proc.rank},
-                   {"time", now.count()},
+                   {"time", os::seconds_since_epoch()},
                    {"stopped", stat->stopped()},
                    {"cpu_seconds", stat->cpu_seconds},
                    {"memory", stat->resident},

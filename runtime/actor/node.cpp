@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "os/error.hpp"
+#include "os/wall_clock.hpp"
 
 namespace viceroy::actor {
 using wire::Kind;
@@ -120,8 +121,7 @@ void Node::publish(wire::Id actor, std::uint32_t rank, std::string_view name) {
   status->thread = static_cast<std::int32_t>(::syscall(SYS_gettid));
   status->name.assign(name);
   status->endpoint.assign("__init__");
-  status->since =
-      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  status->since = os::seconds_since_epoch();
 }
 
 void Node::end_actor(wire::Id actor, std::uint32_t rank, Outcome outcome, wire::Body why) {

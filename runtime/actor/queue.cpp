@@ -1,7 +1,8 @@
 #include "actor/queue.hpp"
 
 #include <algorithm>
-#include <chrono>
+
+#include "os/wall_clock.hpp"
 
 namespace viceroy::actor {
 using wire::Kind;
@@ -48,10 +49,7 @@ std::optional<Message> Mailbox::pop(Answers& answers) {
   if (status == nullptr) return message;
   const bool was_busy = !status->endpoint.view().empty();
   if (was_busy) ++status->done;
-  if (was_busy || message) {
-    const auto now = std::chrono::system_clock::now().time_since_epoch();
-    status->since = std::chrono::duration<double>(now).count();
-  }
+  if (was_busy || message) status->since = os::seconds_since_epoch();
   status->endpoint.assign(message ? std::string_view(message->name) : "");
   status->queued = messages_.size();
   return message;
@@ -117,10 +115,18 @@ void Inbox::fail(const Message& notice, bool everyone) {
 }
 
 void Inbox::show_in(ActorStatus* status) {
-  if (!expected_) return;
-  if (status_ != nullptr) status_->awaited_mesh = 0;
+  if (status_ != nullptr) {
+    if (expected_)
+      status_->awaited_mesh = 0;
+    else
+      status_->receiving_since = 0;
+  }
   status_ = status;
   if (status_ == nullptr) return;
+  if (!expected_) {
+    status_->receiving_since = os::seconds_since_epoch();
+    return;
+  }
   status_->awaited_mesh = expected_->actor;
   status_->awaited_procs = expected_->route.mesh();
   status_->awaited_endpoint.assign(expected_->endpoint);
@@ -128,7 +134,7 @@ void Inbox::show_in(ActorStatus* status) {
 }
 
 void Inbox::show() {
-  if (status_ == nullptr) return;
+  if (status_ == nullptr || !expected_) return;
   status_->unanswered = remaining_;
   std::size_t shown = 0;
   for (std::size_t slot = 0; slot < answered_.size() && shown < status_->unanswered_ranks.size();

@@ -30,6 +30,7 @@ struct ActorStatus {
   double since = 0;    // When that began, in seconds since the epoch.
   std::uint64_t queued = 0;
   std::uint64_t done = 0;
+  double receiving_since = 0;  // When it began to wait for a channel's next value, if it does.
 
   /// The call out that the actor waits for, if `awaited_mesh` is not 0.
   wire::Id awaited_mesh = 0;

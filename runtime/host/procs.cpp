@@ -9,6 +9,7 @@
 
 #include "actor/status.hpp"
 #include "os/socket.hpp"
+#include "os/wall_clock.hpp"
 
 namespace viceroy::host {
 using namespace std::chrono_literals;
@@ -186,8 +187,7 @@ void Procs::end(Proc& proc, Exit exit, const std::string& how) {
   }
   proc.peer.reset();
   proc.output.reset();
-  exit.time =
-      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  exit.time = os::seconds_since_epoch();
   proc.exit = std::move(exit);
   const std::string pid = proc.pid == 0 ? "" : " " + std::to_string(proc.pid);
   proc.fate = proc.stop_reason.value_or("its process" + pid + " on " + host_name_ + " " + how);

@@ -6,11 +6,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <stdexcept>
 
 #include "os/error.hpp"
+#include "os/wall_clock.hpp"
 
 namespace viceroy::ledger {
 namespace {
@@ -53,7 +53,7 @@ Ring::Ring(const std::filesystem::path& path, std::uint32_t capacity) {
 Ring::Id Ring::add(Entry entry) {
   thread_local const pid_t thread = static_cast<pid_t>(::syscall(SYS_gettid));
   entry.thread = thread;
-  entry.begun = seconds_since_epoch();
+  entry.begun = os::seconds_since_epoch();
   Header& header = header_of(mapping_);
   const Id id = header.last.load(std::memory_order_relaxed) + 1;
   Slot& slot = slot_of(mapping_, id);
@@ -74,7 +74,7 @@ void Ring::set_state(Id id, State state, float device_seconds) {
   Entry* entry = find(id);
   if (entry == nullptr) return;
   // The wait is what takes time, and what a timeout counts.
-  (state == State::waiting ? entry->begun : entry->ended) = seconds_since_epoch();
+  (state == State::waiting ? entry->begun : entry->ended) = os::seconds_since_epoch();
   entry->device_seconds = device_seconds;
   std::atomic_ref(entry->state).store(state, std::memory_order_release);
 }
@@ -110,10 +110,6 @@ std::vector<Entry> read_ring(const std::filesystem::path& path, std::size_t most
     entries.push_back(entry);
   }
   return entries;
-}
-
-double seconds_since_epoch() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 double seconds_starved() {

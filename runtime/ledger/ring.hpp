@@ -78,7 +78,6 @@ class Ring {
 /// missing; throws if it is no ring of this version.
 std::vector<Entry> read_ring(const std::filesystem::path& path, std::size_t most);
 
-double seconds_since_epoch();
 /// How long the calling thread has been runnable with no CPU. Zero where Linux does not count it.
 double seconds_starved();
 }  // namespace viceroy::ledger

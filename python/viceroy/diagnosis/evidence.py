@@ -113,7 +113,9 @@ def assemble(
         procs.append(entry)
         if (proc := reading.proc) is None:
             continue
-        watched = _Watched(before.get(proc_id, reading).proc or proc, proc, tables)
+        earlier = before.get(proc_id, reading)
+        watched = _Watched(earlier.proc or proc, proc, tables)
+        entry["frozen"] = earlier.is_stopped() and reading.is_stopped()
         entry |= {"now": proc["now"], "ledger": _ledger(reading, tables), **watched.summary()}
         entry["death"] = proc["death"] and _death(proc["death"], tables)
         entry["actors"] = []
@@ -193,10 +195,6 @@ class _Watched:
         seconds = self._now["now"] - self._before["now"]
         used = self._now.get("cpu_seconds", 0) - self._before.get("cpu_seconds", 0)
         return {
-            "frozen": all(
-                reading.get("stacks", {}).get("state") == "stopped"
-                for reading in (self._before, self._now)
-            ),
             "computing": used > _COMPUTING * seconds,
             "children": [
                 {"pid": stack["pid"], "thread": self._describe(stack)}
@@ -216,7 +214,11 @@ class _Watched:
         if actor["endpoint"] == "__init__":  # It may be waiting for its proc's bootstrap.
             own += [stack for stack in stacks if stack["tid"] == stack["pid"]]
         chosen = next(filter(self._holds_gil, stacks), None) or next(iter(own), None)
-        return chosen and self._describe(chosen)
+        if chosen is None:
+            return None
+        # The runtime's own wait wakes now and then, which is no sign of work.
+        receiving = 0 < actor["receiving_since"] <= self._before["now"]
+        return self._describe(chosen, receiving)
 
     def _holds_gil(self, stack: Json) -> bool:
         earlier = self._earlier.get(stack["tid"], {})
@@ -226,12 +228,11 @@ class _Watched:
         loading = bool(frames) and frames[-1][0].startswith("<frozen importlib")
         return held and not loading and frames == _python(earlier)
 
-    def _describe(self, stack: Json) -> Json:
+    def _describe(self, stack: Json, receiving: bool = False) -> Json:
         earlier = self._earlier.get(stack["tid"])
         still = (
             earlier is not None
-            and stack["state"] not in ("running", "holding the GIL")
-            and stack.get("sleeps") == earlier.get("sleeps", stack.get("sleeps"))
+            and (receiving or _slept_through(earlier, stack))
             and (stack["kind"] == "task" or _python(stack) == _python(earlier))
         )
         return {
@@ -240,6 +241,11 @@ class _Watched:
             "holds_gil": self._holds_gil(stack),
             "stirred": not still,
         }
+
+
+def _slept_through(earlier: Json, stack: Json) -> bool:
+    woke = stack.get("sleeps") != earlier.get("sleeps", stack.get("sleeps"))
+    return not woke and stack["state"] not in ("running", "holding the GIL")
 
 
 def _python(stack: Json) -> list[tuple[str, int, str]]:

@@ -17,8 +17,7 @@ from viceroy.diagnosis.naming import Name, name_procs, procs_of
 from viceroy.diagnosis.readings import Json, ProcId, Reading
 from viceroy.diagnosis.report import Diagnosis, Finding
 from viceroy.stacks._frames import Sources
-from viceroy.stacks._meshes import from_controller, named_meshes
-from viceroy.stacks._read import _cells
+from viceroy.stacks._meshes import cell_sources, from_controller, named_meshes
 
 #: Seconds. A shorter wait is the ordinary give and take of a job.
 PATIENCE = 1.5
@@ -64,7 +63,7 @@ def examine(
     _confirm_stops(before, now)
 
     names = name_procs(now, asked)
-    cells = _cells()
+    cells = cell_sources()
     pauses = _pauses(cells)
     facts = evidence.assemble(before, now, cells)
     for proc, entry in zip(now, facts["procs"], strict=True):
@@ -107,15 +106,11 @@ def _watch(before: dict[ProcId, Reading], seconds: float, patience: float) -> di
 def _confirm_stops(before: dict[ProcId, Reading], now: dict[ProcId, Reading]) -> None:
     """A proc is frozen if two readings find it stopped, since another reader stops it for a moment.
     One that was stopped during the watch gets its second here."""
-
-    def stopped(reading: Reading | None) -> bool:
-        proc = reading.proc if reading else None
-        return bool(proc and proc.get("stacks", {}).get("state") == "stopped")
-
-    if late := [proc for proc in now if stopped(now[proc]) and not stopped(before.get(proc))]:
+    already = {proc for proc, reading in before.items() if reading.is_stopped()}
+    if late := [proc for proc in now.keys() - already if now[proc].is_stopped()]:
         time.sleep(_DELIVERY)
         for proc, again in readings.read(late, stacks=True).items():
-            if stopped(again):
+            if again.is_stopped():
                 before[proc], now[proc] = now[proc], again
 
 

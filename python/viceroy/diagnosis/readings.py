@@ -48,6 +48,10 @@ class Reading:
     def entries(self, ring: str) -> list[Entry]:
         return [Entry(*fields) for fields in self.proc["ledger"][ring]] if self.proc else []
 
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger. Only a reading with stacks can tell."""
+        return bool(self.proc and self.proc.get("stacks", {}).get("state") == "stopped")
+
     def seconds_since_collective(self) -> float:
         ends = [entry.ended for entry in self.entries("collectives") if entry.ended]
         return self.proc["now"] - max(ends) if self.proc and ends else math.inf

@@ -14,8 +14,7 @@ from viceroy.diagnosis import readings
 from viceroy.diagnosis.naming import name_procs, procs_of
 from viceroy.diagnosis.readings import Entry, Json, Reading
 from viceroy.stacks._frames import Sources
-from viceroy.stacks._meshes import named_meshes
-from viceroy.stacks._read import _cells
+from viceroy.stacks._meshes import cell_sources, named_meshes
 from viceroy.views import Report, format_seconds
 
 _STATES = {
@@ -63,7 +62,7 @@ def timeline(target: Any = None, path: str | os.PathLike[str] | None = None) -> 
         asked = [] if target is None else list(named_meshes(target).values())
         chosen = {proc for mesh in asked for proc in procs_of(mesh)} if asked else None
         found = readings.read(chosen, depth=_WHOLE_RINGS)
-        sources = Sources(_cells(), 0)
+        sources = Sources(cell_sources(), 0)
         for pid, (proc, name) in enumerate(name_procs(found, asked).items(), start=1):
             label = f"{name_ranks(name.mesh, [name.rank])} ({found[proc].host})"
             events.append(_metadata("process_name", pid, 0, name=label))

@@ -1,9 +1,9 @@
 """Which meshes a report is about, and what only their controller knows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
-from viceroy._runtime import connection, services, targets
+from viceroy._runtime import connection, services, sources, targets
 from viceroy._runtime.targets import Target
 from viceroy.debug.ranks import parse_target
 
@@ -61,3 +61,21 @@ def busy_meshes(timeout: float) -> tuple[list[Target], list[Target]]:
         if spare := [rank for rank in procs.ranks if rank not in covered]:
             rest.append(procs.select(spare))
     return busy, rest
+
+
+def _known_cells() -> dict[str, tuple[str, str]]:
+    return {file: (sources.label(file), text) for file, text in sources.known().items()}
+
+
+def cell_sources(meshes: Iterable[Target] = ()) -> dict[str, tuple[str, str]]:
+    """From the controller. If that is busy, from ranks of `meshes`: source travels with code."""
+    cells = from_controller(_known_cells)
+    if cells is not None:
+        return cells
+    cells = {}
+    for mesh in meshes:
+        ends = mesh.select([mesh.ranks[0], mesh.ranks[-1]])
+        for known in services.gather_on(ends, _known_cells, timeout=2, lane="stacks").values():
+            if not isinstance(known, services.Failure):
+                cells |= known
+    return cells

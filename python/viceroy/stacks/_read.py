@@ -3,17 +3,20 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from viceroy import views
-from viceroy._runtime import services, sources
 from viceroy._runtime.targets import Target
 from viceroy.stacks import _request
 from viceroy.stacks._frames import Frame, Sources
 from viceroy.stacks._gather import Gathered, Json, gather
-from viceroy.stacks._meshes import NO_MESHES, busy_meshes, from_controller, named_meshes
+from viceroy.stacks._meshes import (
+    NO_MESHES,
+    busy_meshes,
+    cell_sources,
+    named_meshes,
+)
 from viceroy.stacks._profile import Difference, Profile, Sampled
 from viceroy.stacks._report import Group, Stacks
 
@@ -164,7 +167,7 @@ def _read(target: Any, request: Json, timeout: float) -> list[_Part]:
         abandoned.set()
         pool.shutdown(wait=False)
 
-    cells = _cells(meshes.values()) if meshes else {}
+    cells = cell_sources(meshes.values()) if meshes else {}
     return [
         _Part(
             mesh,
@@ -175,21 +178,3 @@ def _read(target: Any, request: Json, timeout: float) -> list[_Part]:
         )
         for (name, mesh), found in zip(meshes.items(), answers, strict=True)
     ]
-
-
-def _known_cells() -> dict[str, tuple[str, str]]:
-    return {file: (sources.label(file), text) for file, text in sources.known().items()}
-
-
-def _cells(meshes: Iterable[Target] = ()) -> dict[str, tuple[str, str]]:
-    """From the controller. If that is busy, from ranks of `meshes`: source travels with code."""
-    cells = from_controller(_known_cells)
-    if cells is not None:
-        return cells
-    cells = {}
-    for mesh in meshes:
-        ends = mesh.select([mesh.ranks[0], mesh.ranks[-1]])
-        for known in services.gather_on(ends, _known_cells, timeout=2, lane="stacks").values():
-            if not isinstance(known, services.Failure):
-                cells |= known
-    return cells

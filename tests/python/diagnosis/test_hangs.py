@@ -14,7 +14,7 @@ import torch.distributed as dist
 import faulty_jobs as jobs
 from viceroy import debug
 from viceroy._runtime import services, targets
-from viceroy.actor import Actor, current_rank, endpoint, hosts_from_config
+from viceroy.actor import Actor, Channel, current_rank, endpoint, hosts_from_config
 
 MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
 HANGS = {
@@ -107,6 +107,34 @@ def test_a_rank_that_is_stopped_during_the_watch_is_frozen(world, expect, monkey
     monkeypatch.setattr(examine, "_watch", stop_and_watch)
     first = debug.diagnose(ranks).findings[0]
     assert (first.kind, first.ranks) == ("frozen", [1])
+
+
+def test_a_rank_that_waits_on_a_channel_is_not_making_progress(world, expect, monkeypatch):
+    def program(rank):
+        _, receiver = Channel.open()
+        if rank == 1:
+            receiver.recv().get()
+        dist.barrier()
+
+    monkeypatch.setattr("viceroy.diagnosis.examine.PATIENCE", 1.5)  # The wait wakes each second.
+    ranks = world(2)
+    ranks.run.call(program)
+    expect(ranks, "stuck", [1], "blocked", "`receiver.recv().get()`")
+
+
+def test_a_rank_that_waits_for_inductors_compiler_is_making_progress(world, expect, tmp_path):
+    def program(rank):
+        if rank == 1:
+            from torch._inductor.cpp_builder import run_compile_cmd
+
+            run_compile_cmd(f"sh -c 'echo > {begun}; exec sleep 600'", ".")
+        dist.barrier()
+
+    os.mkfifo(begun := tmp_path / "begun")
+    ranks = world(2)
+    ranks.run.call(program)
+    begun.read_text()
+    expect(ranks, "straggler", [1], "making progress", "run_compile_cmd(")
 
 
 def test_one_rank_prints_a_dtensor(world, expect):
