@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
@@ -13,8 +14,13 @@ constexpr session::MeshId trainers = 5;
 constexpr int rank_count = 1000;
 
 struct SilentRanks : session::Link {
-  void send(session::MeshId, const session::RankSet&, const Json&) override {}
+  void send(session::MeshId, const session::RankSet& ranks, const Json& command) override {
+    if (command["op"] == "query") std::call_once(once, [&] { first_asked.set_value(ranks); });
+  }
   void check(session::Breakpoint&) override {}
+
+  std::once_flag once;
+  std::promise<session::RankSet> first_asked;
 };
 
 class ThousandRanks : public testing::Test {
@@ -70,6 +76,16 @@ class ThousandRanks : public testing::Test {
     return ids;
   }
 
+  /// The rank that is asked, in answer to a request that no rank will answer.
+  std::string rank_asked_for(const std::string& command, const Json& arguments) {
+    const Json message{
+        {"seq", ++seq_}, {"type", "request"}, {"command", command}, {"arguments", arguments}};
+    adapter_->handle(message.dump());
+    auto asked = ranks_->first_asked.get_future();
+    if (asked.wait_for(std::chrono::minutes(1)) == std::future_status::timeout) return "none";
+    return asked.get().to_string();
+  }
+
   std::ptrdiff_t count(const std::string& event) {
     request("threads");
     const std::lock_guard lock(mutex_);
@@ -77,7 +93,8 @@ class ThousandRanks : public testing::Test {
         messages_, [&](const Json& message) { return message.value("event", "") == event; });
   }
 
-  session::Session session_{std::make_shared<SilentRanks>()};
+  std::shared_ptr<SilentRanks> ranks_ = std::make_shared<SilentRanks>();
+  session::Session session_{ranks_};
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<Json> messages_;
@@ -177,6 +194,24 @@ TEST_F(ThousandRanks, OneThreadTakesTheGroupsInTurn) {
   });
   request("continue", {{"threadId", 1}});
   EXPECT_TRUE(session_.stops().empty());
+}
+
+TEST_F(ThousandRanks, OneThreadIsItsGroupsLowestRankWhicheverStoppedFirst) {
+  session_.resume({{trainers, 0}});
+  attach(/*one_thread=*/true);
+  ASSERT_EQ(count("stopped"), 1);
+  stop(0, 10);
+  request("configurationDone");
+  EXPECT_EQ(count("stopped"), 2);
+  EXPECT_EQ(rank_asked_for("evaluate", {{"expression", "rank"}}), "0");
+}
+
+TEST_F(ThousandRanks, OneThreadsFramesAreThoseOfALowerRankThatIsYetToBeAnnounced) {
+  session_.resume({{trainers, 0}});
+  attach(/*one_thread=*/true);
+  ASSERT_EQ(count("stopped"), 1);
+  stop(0, 10);
+  EXPECT_EQ(rank_asked_for("stackTrace", {{"threadId", 1}}), "0");
 }
 
 TEST_F(ThousandRanks, ClosingAnswersWhatSilentRanksHaveNot) {

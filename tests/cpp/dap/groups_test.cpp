@@ -28,6 +28,13 @@ TEST(Condition, RanksLeadIt) {
   EXPECT_EQ(condition(" @3 if a if b else c"), Pair("3", "a if b else c"));
 }
 
+TEST(Name, TheMeshOfATorchrunScriptGoesUnnamed) {
+  session::RankSet ranks;
+  ranks.insert(1);
+  EXPECT_EQ(name_of({.id = 7, .name = "ranks"}, ranks), "rank 1");
+  EXPECT_EQ(name_of({.id = 7, .name = "trainers"}, ranks), "trainers rank 1");
+}
+
 TEST(Chorus, FoldsRanksButNotRepeats) {
   Chorus chorus;
   for (const session::Rank rank : {0, 0, 1, 2, 1}) chorus.add(7, rank, "again");

@@ -238,6 +238,33 @@ def test_the_console_prints_completes_and_reports_errors(dap, kernel):
     assert kernel.finish(cell).result == "[2, 4, 6, 100]"
 
 
+def test_a_completion_replaces_a_word_counted_as_editors_count(dap, kernel):
+    thread, _ = stop_one(dap, kernel)
+    dap.evaluate(thread, "𠀀_size = 1", "repl")  # One letter, and two UTF-16 units.
+    where = {"frameId": dap.top(thread)["id"], "column": 9}
+    targets = dap.request("completions", text="1 + 𠀀_s", **where)["targets"]
+    assert targets == [{"label": "𠀀_size", "start": 5, "length": 4}]
+
+
+def test_breakpoints_can_be_given_as_bare_lines(dap, kernel):
+    source = {"path": ADDRESS, "adapterData": {"cell": CELL}}
+    both = dap.request("setBreakpoints", source=source, breakpoints=[], lines=[FIRST])
+    assert both["breakpoints"] == []
+    [point] = dap.request("setBreakpoints", source=source, lines=[LAST])["breakpoints"]
+    assert (point["verified"], point["line"]) == (True, LAST)
+    start(kernel)
+    assert lines(dap, dap.stops(4)) == [LAST] * 4
+
+
+def test_modules_come_in_pages(dap):
+    whole = dap.request("modules")
+    assert len(whole["modules"]) == whole["totalModules"] > 5
+    page = dap.request("modules", startModule=2, moduleCount=3)
+    assert page["modules"] == whole["modules"][2:5]
+    rest = dap.request("modules", startModule=2)
+    assert len(rest["modules"]) == rest["totalModules"] - 2
+
+
 def test_an_expression_for_the_whole_group_puts_the_odd_rank_first(dap, kernel):
     break_at(dap, SECOND)
     start(kernel)
