@@ -6,10 +6,8 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-_ATTACH_PATIENCE = 30
 _EXIT_PATIENCE = 5
 
 # A process id, then the descriptors of a socket and of the standard output and error, or -1.
@@ -44,16 +42,6 @@ def _run_arguments(given: dict[str, Any]) -> list[str]:
     ranks = ["--nproc-per-node", str(given["nprocPerNode"])] if "nprocPerNode" in given else []
     what = ["-m", given["module"]] if "module" in given else [given["program"]]
     return [*ranks, *given.get("runArgs", []), *what, *given.get("args", [])]
-
-
-@contextlib.contextmanager
-def socket_path(directory: str, name: str) -> Iterator[str]:
-    """A path that fits a socket's address, however long the directory's is."""
-    folder = os.open(directory, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{name}"
-    finally:
-        os.close(folder)
 
 
 class Launcher:
@@ -107,23 +95,11 @@ class Launcher:
 
 
 def _attach(pid: int | None) -> Debuggee:
-    from viceroy._runtime import connection, services
+    from viceroy._runtime import connection
     from viceroy.dap.server import call_back
+    from viceroy.debug import sockets
 
-    # Only this user can enter the controller's directory, so only they can connect.
-    directory = str(connection.join(pid).directory)
-    name = f"dap-{os.getpid()}"
-    with socket.socket(socket.AF_UNIX) as listener, socket_path(directory, name) as path:
-        listener.bind(path)
-        try:
-            listener.listen()
-            services.ask_controller(call_back, directory, name, lane="dap").get(_ATTACH_PATIENCE)
-            peer, _ = listener.accept()
-        except TimeoutError:
-            raise TimeoutError(
-                "the controller does not answer: it may hold the GIL, or be stopped by a signal"
-            ) from None
-        finally:
-            os.unlink(path)
+    path = f"{connection.join(pid).directory}/dap-{os.getpid()}"
+    peer = sockets.called_back(path, call_back, lane="dap")
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int.from_bytes(credentials[:4], sys.byteorder), peer.detach(), -1, -1

@@ -8,9 +8,8 @@ import threading
 from collections.abc import Callable
 
 from viceroy._native import dap
-from viceroy.dap.launcher import socket_path
 from viceroy.dap.program import Program
-from viceroy.debug import host
+from viceroy.debug import host, sockets
 
 
 def adapter(send: Callable[[str], None], one_thread: bool = False) -> dap.Adapter:
@@ -59,9 +58,6 @@ def inherited(descriptor: str) -> socket.socket:
     return peer
 
 
-def call_back(directory: str, name: str) -> None:
-    """Serves the `viceroy dap` that listens on a socket of this name."""
-    peer = socket.socket(socket.AF_UNIX)
-    with socket_path(directory, name) as path:
-        peer.connect(path)
-    serve(peer, Program())
+def call_back(path: str) -> None:
+    """Serves the `viceroy dap` that listens at `path`."""
+    serve(sockets.connect(path), Program())

@@ -6,10 +6,9 @@ import select
 import socket
 from dataclasses import dataclass
 
-from viceroy._runtime import connection, ownership, services, targets
+from viceroy._runtime import connection, ownership, targets
 from viceroy._runtime.connection import Connection, ControllerInfo, NoController
-from viceroy.dap.launcher import socket_path
-from viceroy.debug import client, visits
+from viceroy.debug import client, sockets, visits
 
 _PATIENCE = 30.0
 
@@ -56,28 +55,14 @@ def connect(pid: int | None) -> str:
             )
         connection.shut_down()
     link = connection.join(matching[0].pid)
+    path = f"{link.directory}/visit-{link.address[0]}"
     try:
-        _stay = _Stay(matching[0], link, _introduce(link))
+        lifeline = sockets.called_back(path, visits.begin, lane="visits")
     except BaseException:
         connection.discard(link)
         raise
+    _stay, client.visit = _Stay(matching[0], link, lifeline), path
     return str(_stay)
-
-
-def _introduce(link: Connection) -> socket.socket:
-    directory, name = str(link.directory), f"visit-{link.address[0]}"
-    with socket.socket(socket.AF_UNIX) as listener, socket_path(directory, name) as path:
-        listener.bind(path)
-        try:
-            listener.listen()
-            services.ask_controller(visits.begin, directory, name, lane="visits").get(_PATIENCE)
-        except TimeoutError:
-            raise TimeoutError("the controller does not answer; try `!viceroy stacks`") from None
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        client.visit = name
-        return listener.accept()[0]
 
 
 def has_ended() -> bool:

@@ -8,8 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-from viceroy.dap.launcher import socket_path
-from viceroy.debug import host
+from viceroy.debug import host, sockets
 
 _SETTLING = 10.0
 
@@ -25,11 +24,9 @@ _visits: dict[str, _Visit] = {}
 _lock = threading.Lock()
 
 
-def begin(directory: str, name: str) -> None:
-    """Follows the guest that listens on a socket of this name."""
-    peer = socket.socket(socket.AF_UNIX)
-    with socket_path(directory, name) as path:
-        peer.connect(path)
+def begin(name: str) -> None:
+    """Follows a guest. A visit's name is the path of the socket on which that listens."""
+    peer = sockets.connect(name)
     _visits[name] = _Visit()
     threading.Thread(target=_follow, args=(name, peer), name="viceroy-visit", daemon=True).start()
 

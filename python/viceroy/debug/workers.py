@@ -13,12 +13,11 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from viceroy._runtime import hooks
-from viceroy.debug import engine, entry_points, residents
+from viceroy.debug import engine, entry_points, residents, sockets
 from viceroy.debug.engine import Engine, Json
 
 _SOCKET = "debug.socket"
@@ -55,15 +54,6 @@ _listening = threading.Lock()
 
 def _start(target: Callable[..., None], *args: Any) -> None:
     threading.Thread(target=target, args=args, name="viceroy workers", daemon=True).start()
-
-
-def _address(directory: str, use: Callable[[str], None]) -> None:
-    """A socket's path is limited to 107 bytes, so it goes through a descriptor."""
-    folder = os.open(directory, os.O_PATH)
-    try:
-        use(f"/proc/self/fd/{folder}/{_SOCKET}")
-    finally:
-        os.close(folder)
 
 
 def install(directory: str) -> None:
@@ -110,10 +100,7 @@ def _listen(directory: str) -> None:
         while True:
             _start(_relay, _Line(listener.accept()[0]))
 
-    listener = socket.socket(socket.AF_UNIX)
-    Path(directory, _SOCKET).unlink(missing_ok=True)  # From before a respawn.
-    _address(directory, listener.bind)
-    listener.listen(128)
+    listener = sockets.listen(f"{directory}/{_SOCKET}")
     _start(accept)
 
 
@@ -157,13 +144,10 @@ class _Ticket:
 
     def redeem(self) -> None:
         _listening.acquire(blocking=False)  # Its own children use the same socket.
-        connected = socket.socket(socket.AF_UNIX)
         try:
-            _address(self.directory, connected.connect)
+            line = _Line(sockets.connect(f"{self.directory}/{_SOCKET}"))
         except OSError:  # The proc has ended.
-            connected.close()
             return
-        line = _Line(connected)
         line.send(self.mesh)
         own = Engine(lambda _mesh, event: line.send(event))
         resident = residents.Resident(self.mesh, threading.get_ident())
