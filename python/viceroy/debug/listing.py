@@ -49,9 +49,10 @@ class Listing(Report):
 
 def _ask_controller(method: str, *args: Any) -> Any:
     """None if it is silent, as when it holds its GIL."""
-    return services.gather_on(
-        targets.CONTROLLER, host.call, method, *args, timeout=_CONTROLLER_TIMEOUT
-    ).get(0)
+    try:
+        return services.ask_controller(host.call, method, *args).get(_CONTROLLER_TIMEOUT)
+    except TimeoutError:
+        return None
 
 
 def actors() -> Listing:
