@@ -11,6 +11,7 @@ from viceroy.dap import server
 from viceroy.dap.program import Program
 from viceroy.replay import TraceError
 from viceroy.replay.command import EXIT_CODES
+from viceroy.replay.launch import Plan
 from viceroy.replay.travel import Traveller
 
 
@@ -52,7 +53,7 @@ def main() -> int:
     peer = server.inherited(sys.argv[1])
     supervision.show_faults()  # The replayed rank may crash, as the recorded one did.
     try:
-        traveller = Traveller(sys.argv[2], json.loads(sys.argv[3]))
+        traveller = Traveller(Plan(sys.argv[2], json.loads(sys.argv[3])))
     except (TraceError, OSError) as error:
         print(error, file=sys.stderr)
         return 2

@@ -82,7 +82,7 @@ def perform(options: Options) -> Report | str | None:
     with tempfile.TemporaryDirectory(prefix="viceroy-edits-") as folder:
         if options.fix:
             pairs = _as_they_are_now(path, folder) | pairs
-        plan = launch.Plan(path, pairs)
+        plan = launch.Plan(path, pairs, options.tolerance)
         if options.fix and not plan.program.edited:
             raise ValueError(
                 "no source of the trace has been edited here; --map says where they are"
@@ -90,11 +90,5 @@ def perform(options: Options) -> Report | str | None:
         if options.pdb and not plan.is_snapshot:
             from viceroy.replay import travel
 
-            return travel.pdb(path, pairs, options.tolerance)
-        return launch.run(
-            path,
-            source_map=pairs,
-            find_nan=options.nan,
-            tolerance=options.tolerance,
-            timeout=options.timeout,
-        )
+            return travel.pdb(plan)
+        return launch.carry_out(plan, options.nan, options.timeout)

@@ -91,7 +91,10 @@ def run(
     Raises:
         TraceError: the file is no trace, is damaged, or needs a newer Viceroy.
     """
-    plan = Plan(path, source_map, tolerance)
+    return carry_out(Plan(path, source_map, tolerance), find_nan, timeout)
+
+
+def carry_out(plan: Plan, find_nan: bool, timeout: float | None) -> Result:
     if plan.is_snapshot:
         return manifest.snapshot(plan.manifest)
     with tempfile.TemporaryDirectory(prefix="viceroy-replay-") as scratch:

@@ -14,7 +14,7 @@ from viceroy.actor import default_bootstrap_cmd, this_host
 from viceroy.debug import client, stopped
 from viceroy.debug.prompt import Prompt
 from viceroy.replay import manifest, rewinding
-from viceroy.replay.launch import Plan, SourceMap
+from viceroy.replay.launch import Plan
 from viceroy.replay.result import Result
 from viceroy.replay.tape import TraceError
 
@@ -31,13 +31,8 @@ class Traveller:
     """Set breakpoints on `mesh`, and then `start`. The replay stops at them, and at its failure or
     divergence with the frames alive. The moves are for while it is stopped, and return at once."""
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        source_map: SourceMap | None = None,
-        tolerance: float | None = None,
-    ) -> None:
-        self._plan = plan = Plan(path, source_map, tolerance)
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         if plan.is_snapshot:
             raise TraceError(
                 f"{plan.path} holds nothing to step through\n{manifest.snapshot(plan.manifest)}"
@@ -149,11 +144,9 @@ class _Prompt(Prompt):
         self._stops = []
 
 
-def pdb(
-    path: str | os.PathLike[str], source_map: SourceMap | None, tolerance: float | None
-) -> Result | None:
+def pdb(plan: Plan) -> Result | None:
     """A prompt at the failure. Returns the result if the replay is run past its end."""
-    with Traveller(path, source_map, tolerance) as traveller:
+    with Traveller(plan) as traveller:
         print(f"Replaying {traveller.title}. Beside pdb's commands: back, rc, goto N, messages.")
         traveller.start(stay=True)
         while stop := traveller.wait():

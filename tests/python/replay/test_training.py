@@ -8,6 +8,7 @@ import torch
 
 import viceroy.replay
 from viceroy.replay import records
+from viceroy.replay.launch import Plan
 from viceroy.replay.tape import Tape
 from viceroy.replay.travel import Traveller
 
@@ -49,7 +50,7 @@ def test_a_ddp_rank_goes_back_to_earlier_steps_and_a_fix_is_tried_on_it(job):
 
     result = job.replay(trace, source_map={"torch_jobs.py": fixed})
     assert "the failure is gone" in result.summary, str(result)
-    with Traveller(trace) as traveller:
+    with Traveller(Plan(trace)) as traveller:
         traveller.start()
         assert traveller.wait().eval("self.losses")[0] == losses
         traveller.jump(39)

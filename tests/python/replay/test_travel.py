@@ -8,6 +8,7 @@ import pytest
 from dap_client import Client
 from kernel_client import Kernel
 from viceroy import debug, replay
+from viceroy.replay.launch import Plan
 from viceroy.replay.travel import Traveller
 
 CELL = """from viceroy.actor import Actor, endpoint
@@ -41,7 +42,7 @@ def where(traveller):
 
 
 def test_steps_back_from_the_failure_to_its_cause_and_forwards_again(trace):
-    with Traveller(trace) as traveller:
+    with Traveller(Plan(trace)) as traveller:
         traveller.start()
         assert where(traveller) == (11, 0)
         seen = []
@@ -66,7 +67,7 @@ def test_steps_back_from_the_failure_to_its_cause_and_forwards_again(trace):
 
 
 def test_breakpoints_stop_it_in_both_directions(trace):
-    with Traveller(trace) as traveller:
+    with Traveller(Plan(trace)) as traveller:
         debug.break_at(traveller.mesh, "Stock.lower", condition="amount != 3")
         traveller.start()
         forwards = []
