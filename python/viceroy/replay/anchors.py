@@ -186,6 +186,15 @@ def _identity(value: Any) -> int:
     return id(value.names if type(value) is Namespace else value)
 
 
+def roots_of(
+    actor: object, tasks: dict[int, Any], modules: list[str], running: list[FrameType]
+) -> dict[str, Any]:
+    """Where the paths begin, under labels that traces hold."""
+    roots = {"actor": actor} | {f"frame {depth}": frame for depth, frame in enumerate(running)}
+    roots |= {f"task {number}": coroutine for number, coroutine in tasks.items()}
+    return roots | {f"module {name}": sys.modules.get(name) for name in modules}
+
+
 class Anchors:
     """The recorder's side. It keeps nothing alive that the actor has let go of, bar namespaces."""
 

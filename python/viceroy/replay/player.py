@@ -28,7 +28,6 @@ from viceroy.replay.journal import Journal, journal_set_to
 from viceroy.replay.owncode import own_frames
 from viceroy.replay.program import Program
 from viceroy.replay.progress import Progress
-from viceroy.replay.recorder import roots_of
 from viceroy.replay.redaction import Secrets
 from viceroy.replay.result import Divergence, Frame, Message, Result
 from viceroy.replay.sandbox import Sandbox
@@ -454,7 +453,8 @@ class Player(Journal, Server):
         while (record := self.tape.peek()) and record[0] in _BOUNDARIES:
             kind, fields = record
             if kind == records.ANCHORS:
-                roots = roots_of(self.actor(), self.progress, self.program.module_names(), running)
+                tasks, modules = self.progress.tasks, self.program.module_names()
+                roots = anchors.roots_of(self.actor(), tasks, modules, running)
                 self._anchored = anchors.follow(pickle.loads(fields[0]), roots)
             elif kind == records.GAP:
                 if (self.tape.peek(1) or (None,))[0] != records.CHECKPOINT:

@@ -19,6 +19,7 @@ from viceroy._runtime.wire import Message
 from viceroy.collectives import Collective, Rendezvous
 from viceroy.replay import (
     ambient,
+    anchors,
     digest,
     failure,
     files,
@@ -510,7 +511,7 @@ class Recorder(Journal):
 
     def _all_roots(self, running: list[FrameType]) -> dict[str, Any]:
         modules = [name for name, _ in process.modules.values()]
-        return roots_of(self._roots(), self.progress, modules, running)
+        return anchors.roots_of(self._roots(), self.progress.tasks, modules, running)
 
     def _checkpoint(self, roots: Any, running: list[FrameType]) -> bool:
         if not self._is_quiet():
@@ -520,14 +521,6 @@ class Recorder(Journal):
         if taken:
             self._files.forget()
         return taken and not self._stopped
-
-
-def roots_of(
-    actor: object, progress: Progress, modules: list[str], running: list[FrameType]
-) -> dict[str, Any]:
-    roots = {"actor": actor} | {f"frame {depth}": frame for depth, frame in enumerate(running)}
-    roots |= {f"task {number}": coroutine for number, coroutine in progress.tasks.items()}
-    return roots | {f"module {name}": sys.modules.get(name) for name in modules}
 
 
 def _json(value: object) -> bytes:
