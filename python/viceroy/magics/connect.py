@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
+
+from viceroy.magics._arguments import as_usage_errors
 
 
 def register(shell: Any) -> None:
@@ -21,7 +22,7 @@ def register(shell: Any) -> None:
         from viceroy.debug import guest
 
         given = parser.parse_argstring(line)
-        try:
+        with as_usage_errors(LookupError, ConnectionError, TimeoutError):
             if given.list:
                 print(guest.listing())
             elif given.leave:
@@ -29,8 +30,6 @@ def register(shell: Any) -> None:
             else:
                 print(f"Connected to {guest.connect(given.pid)}.")
                 shell.events.register("pre_run_cell", notice_end)
-        except (LookupError, ConnectionError, TimeoutError) as error:
-            raise UsageError(str(error)) from None
 
     def notice_end(info: object) -> None:
         from viceroy.debug import guest

@@ -1,19 +1,11 @@
 """%break, %attach and %debug."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
+from viceroy.magics._arguments import as_usage_errors
 
-@contextlib.contextmanager
-def _as_usage_errors() -> Iterator[None]:
-    from IPython.core.error import UsageError
-
-    try:
-        yield
-    except (ValueError, LookupError, RuntimeError, TimeoutError) as error:
-        raise UsageError(str(error)) from None
+_REFUSALS = (ValueError, LookupError, RuntimeError, TimeoutError)
 
 
 def register(shell: Any) -> None:
@@ -31,7 +23,7 @@ def register(shell: Any) -> None:
         """
         from viceroy.debug import commands
 
-        with _as_usage_errors():
+        with as_usage_errors(*_REFUSALS):
             return commands.break_line(line, shell.user_ns)
 
     def attach(line: str) -> None:
@@ -47,7 +39,7 @@ def register(shell: Any) -> None:
 
         words = line.split()
         text = " ".join(word for word in words if word not in ("--pause", "--wait"))
-        with _as_usage_errors():
+        with as_usage_errors(*_REFUSALS):
             target = ranks.parse_target(text, shell.user_ns) if text else None
             prompt.attach(target, pause="--pause" in words, wait="--wait" in words)
 
@@ -58,7 +50,7 @@ def register(shell: Any) -> None:
 
         if line.strip() or not stopped.remote_origin(getattr(sys, "last_value", None)):
             return local_debug(line)
-        with _as_usage_errors():
+        with as_usage_errors(*_REFUSALS):
             return stopped.post_mortem().pdb()
 
     for function in (break_, attach, debug):

@@ -3,7 +3,8 @@
 from typing import Any
 
 from IPython.core import magic_arguments
-from IPython.core.error import UsageError
+
+from viceroy.magics._arguments import as_usage_errors, unquoted
 
 
 def register(shell: Any) -> None:
@@ -20,15 +21,8 @@ def register(shell: Any) -> None:
         from viceroy.diagnosis.command import run
 
         given = magic_arguments.parse_argstring(diagnose, line)
-        replicas, timeline = (text and _unquoted(text) for text in (given.replicas, given.timeline))
-        try:
+        replicas, timeline = (text and unquoted(text) for text in (given.replicas, given.timeline))
+        with as_usage_errors(LookupError, ValueError):
             return run(given.target, shell.user_ns, replicas, timeline)
-        except (LookupError, ValueError) as error:
-            raise UsageError(error.args[0]) from None
 
     shell.register_magic_function(diagnose)
-
-
-def _unquoted(word: str) -> str:
-    """IPython leaves the quotes on an argument."""
-    return word[1:-1] if word[0] in "'\"" and word[-1] == word[0] else word

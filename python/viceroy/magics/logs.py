@@ -3,7 +3,8 @@
 from typing import Any
 
 from IPython.core import magic_arguments
-from IPython.core.error import UsageError
+
+from viceroy.magics._arguments import as_usage_errors, unquoted
 
 
 def register(shell: Any) -> None:
@@ -16,13 +17,9 @@ def register(shell: Any) -> None:
         from viceroy import _logs
 
         given = magic_arguments.parse_argstring(logs, line)
-        pattern = given.grep
-        if pattern and len(pattern) > 1 and pattern[0] == pattern[-1] in "'\"":
-            pattern = pattern[1:-1]  # IPython leaves the quotes on.
-        try:
+        pattern = given.grep and unquoted(given.grep)
+        with as_usage_errors(LookupError, ValueError):
             return _logs.read(" ".join(given.target), shell.user_ns, pattern, given.tail)
-        except (LookupError, ValueError) as error:
-            raise UsageError(error.args[0]) from None
 
     logs._ipython_magic_no_var_expand = True  # Braces and dollars are the pattern's own.
     shell.register_magic_function(logs)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
+from viceroy.magics._arguments import as_usage_errors
+
 if TYPE_CHECKING:
     from viceroy._runtime.targets import Target
 
@@ -22,10 +24,8 @@ def register(shell: Any) -> None:
         until the next `%%on` there, and the last expression is shown, with equal values folded."""
         from viceroy.debug.ranks import parse_target
 
-        try:
+        with as_usage_errors(LookupError, ValueError):
             meshes = parse_target(line, shell.user_ns)
-        except (LookupError, ValueError) as error:
-            raise UsageError(error.args[0]) from None
         if not meshes:
             raise UsageError("no mesh is running")
         label, text = f"Cell In[{shell.execution_count - 1}]", "\n" + cell

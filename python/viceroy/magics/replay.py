@@ -6,6 +6,8 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
+from viceroy.magics._arguments import as_usage_errors, unquoted
+
 
 def _trace_named(word: str | None, namespace: dict[str, Any]) -> str:
     from viceroy.replay import saving
@@ -41,17 +43,14 @@ def register(shell: Any) -> None:
         given = {
             name: _unquoted(value) for name, value in vars(parse_argstring(replay, line)).items()
         }
-        try:
+        with as_usage_errors(ValueError, OSError, SyntaxError):
             answer = perform(Options(_trace_named(given.pop("trace"), shell.user_ns), **given))
-        except (ValueError, OSError, SyntaxError) as error:
-            raise UsageError(str(error)) from None
         return print(answer) if isinstance(answer, str) else answer
 
     shell.register_magic_function(replay)
 
 
 def _unquoted(value: Any) -> Any:
-    """IPython splits a line at quotes, and leaves them on."""
     if isinstance(value, list):
         return list(map(_unquoted, value))
-    return value.strip("'\"") if isinstance(value, str) else value
+    return unquoted(value) if isinstance(value, str) else value

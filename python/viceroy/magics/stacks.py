@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
+
+from viceroy.magics._arguments import as_usage_errors
 
 
 def register(shell: Any) -> None:
@@ -22,12 +23,10 @@ def register(shell: Any) -> None:
         from viceroy.stacks._command import run
 
         given = parser.parse_argstring(line)
-        try:
+        with as_usage_errors(LookupError, ValueError):
             return run(
                 given.target, shell.user_ns, given.native, given.locals, given.all, given.profile
             )
-        except (LookupError, ValueError) as error:
-            raise UsageError(error.args[0]) from None
 
     stacks.__doc__ = parser.format_help()
     shell.register_magic_function(stacks)

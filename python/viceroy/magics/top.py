@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
+from viceroy.magics._arguments import as_usage_errors
+
 if TYPE_CHECKING:
     from viceroy.top._live import LiveView
 
@@ -27,11 +29,9 @@ def register(shell: Any) -> None:
         from viceroy.top import _live, _monitor
 
         given = parser.parse_argstring(line)
-        try:
+        with as_usage_errors(LookupError, ValueError):
             target = typed_target(given.target, shell.user_ns)
             _monitor.check_interval(given.interval)
-        except (LookupError, ValueError) as error:
-            raise UsageError(error.args[0]) from None
         if given.once or not (given.stop or hasattr(shell, "kernel")):
             return _monitor.top(target)
         while live:
