@@ -3,8 +3,9 @@
 Replaying a trace runs the code in it. See docs/replay.md.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from viceroy._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from viceroy.replay.export import assert_fixed, extract, write_test
@@ -30,20 +31,17 @@ __all__ = [
     "write_test",
 ]
 
-_HOMES = {
-    **dict.fromkeys(("assert_fixed", "extract", "write_test"), "export"),
-    **dict.fromkeys(("recorded", "step"), "taps"),
-    "run": "launch",
-    "info": "manifest",
-    "Result": "result",
-    "save_trace": "saving",
-    "configure": "settings",
-    "TraceError": "tape",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Every proc imports this package for the recorder, and need not load the replayer."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'viceroy.replay' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+# Every proc imports this package for the recorder, and need not load the replayer.
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        ".export": ["assert_fixed", "extract", "write_test"],
+        ".launch": ["run"],
+        ".manifest": ["info"],
+        ".result": ["Result"],
+        ".saving": ["save_trace"],
+        ".settings": ["configure"],
+        ".tape": ["TraceError"],
+        ".taps": ["recorded", "step"],
+    },
+)

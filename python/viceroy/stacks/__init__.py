@@ -1,7 +1,8 @@
 """What every rank is doing, read from outside: `stacks` looks once, and `profile` samples."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from viceroy._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from viceroy.stacks._frames import Frame
@@ -12,15 +13,13 @@ if TYPE_CHECKING:
 __all__ = ["Difference", "Frame", "Group", "Profile", "Stacks", "profile", "stacks"]
 
 
-def __getattr__(name: str) -> Any:
-    """Every proc imports this package for its plugin, so the rest waits until it is used."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = {
-        "Frame": "_frames",
-        "Group": "_report",
-        "Stacks": "_report",
-        "Difference": "_profile",
-        "Profile": "_profile",
-    }
-    return getattr(importlib.import_module(f"{__name__}.{homes.get(name, '_read')}"), name)
+# Every proc imports this package for its plugin, so the rest waits until it is used.
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "._frames": ["Frame"],
+        "._profile": ["Difference", "Profile"],
+        "._read": ["profile", "stacks"],
+        "._report": ["Group", "Stacks"],
+    },
+)

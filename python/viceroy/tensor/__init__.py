@@ -6,8 +6,9 @@ The controller holds shapes (`_tensor`), works out those of each result (`_shape
 commands (`_commands`) in batches (`_client`) to one actor a proc (`_worker`).
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from viceroy._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from viceroy.tensor._arguments import OpaqueRef
@@ -39,20 +40,17 @@ __all__ = [
     "to_mesh",
 ]
 
-_HOMES = {
-    **dict.fromkeys(("fetch_shard", "inspect", "show"), "_fetch"),
-    **dict.fromkeys(("reduce", "reduce_", "slice_mesh", "to_mesh"), "_moves"),
-    **dict.fromkeys(("call_on_shard_and_fetch", "remote"), "_remote"),
-    **dict.fromkeys(("coalescing", "get_active_mesh", "no_mesh"), "_scope"),
-    **dict.fromkeys(("Stream", "get_active_stream"), "_streams"),
-    "OpaqueRef": "_arguments",
-    "RemoteProcessGroup": "_mesh",
-    "Tensor": "_tensor",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """A proc imports only the worker's modules, and this package alone does not import torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'viceroy.tensor' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+# A proc imports only the worker's modules, and this package alone does not import torch.
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    {
+        "._arguments": ["OpaqueRef"],
+        "._fetch": ["fetch_shard", "inspect", "show"],
+        "._mesh": ["RemoteProcessGroup"],
+        "._moves": ["reduce", "reduce_", "slice_mesh", "to_mesh"],
+        "._remote": ["call_on_shard_and_fetch", "remote"],
+        "._scope": ["coalescing", "get_active_mesh", "no_mesh"],
+        "._streams": ["Stream", "get_active_stream"],
+        "._tensor": ["Tensor"],
+    },
+)
