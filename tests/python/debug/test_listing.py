@@ -1,0 +1,28 @@
+"""`viceroy ps` when the controller cannot say which actors are stopped."""
+
+import threading
+
+import pytest
+
+from viceroy.debug import host, listing
+
+
+def test_a_silent_controller_leaves_the_table_incomplete(procs, monkeypatch):
+    procs.initialized.get(60)
+    listed = threading.Event()
+    monkeypatch.setattr(listing, "_CONTROLLER_TIMEOUT", 0.01)
+    monkeypatch.setattr(host.get(), "stops", lambda: listed.wait(60))
+    try:
+        assert "The controller does not answer" in str(listing.actors())
+    finally:
+        listed.set()
+
+
+def test_a_controllers_failure_is_raised(procs, monkeypatch):
+    def fail():
+        raise ConnectionError("it has gone")
+
+    monkeypatch.setattr(listing, "_CONTROLLER_TIMEOUT", 60)
+    monkeypatch.setattr(host.get(), "stops", fail)
+    with pytest.raises(ConnectionError, match="it has gone"):
+        listing.actors()
