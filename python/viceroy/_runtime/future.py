@@ -67,7 +67,7 @@ class Future[R]:
         deadline = None if timeout is None else time.monotonic() + timeout
         while (source := self._pending()) is not None:
             left = None if deadline is None else max(0, deadline - time.monotonic())
-            replies = link.take(source, left) if source.observed else source.wait(left, None)
+            replies = link.wait(source, left) if source.observed else source.wait(left, None)
             if self._source is source:  # Unless another thread has got further.
                 if replies is None:
                     raise TimeoutError(f"no result after {timeout:g} s")
@@ -97,7 +97,7 @@ class Future[R]:
         link = instance.here().link
         while (source := self._pending()) is not None:
             replies = await (
-                link.take_async(source) if source.observed else source.wait_async(None)
+                link.wait_async(source) if source.observed else source.wait_async(None)
             )
             if self._source is source:
                 self._advance(replies)

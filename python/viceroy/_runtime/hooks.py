@@ -34,7 +34,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from viceroy._runtime.errors import RemoteFailure as RemoteFailure
 from viceroy._runtime.wire import Message as Message
 from viceroy._runtime.wire import Payload as Payload
-from viceroy._runtime.wire import Reply as Reply
 
 if TYPE_CHECKING:
     from viceroy._runtime.targets import Target
@@ -75,9 +74,6 @@ class ActorObserver:
 
     def sent(self, to: str, payload: Payload, value: Any) -> None:
         """A call out, a spawn or a port's value. `to` is the same in every run."""
-
-    def received(self, source: int, replies: list[Reply] | None) -> None:
-        """The actor's code takes what its `source`th call or channel gave. None is a timeout."""
 
     def ended(self) -> None:
         """After `__cleanup__`."""

@@ -1,6 +1,5 @@
 """All that an actor, or the controller, asks of the world outside it."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,41 +18,20 @@ type Heading = tuple[int, Route | None, int, str, str]
 
 class Link:
     """Each instance has one, and everything that it sends or takes passes through it. Replay puts
-    a subclass in its place.
-
-    The methods that observers follow are built on those below them, which are the ones to replace.
-    """
+    a subclass in its place."""
 
     def __init__(self) -> None:
         self.mailbox: Mailbox | None = None
         self.context: int | None = None
         """The cell that the actor's present message is for. None in the controller."""
-        self._serials = itertools.count()
         self._on_sent: list[Callable[..., None]] = []
-        self._on_received: list[Callable[..., None]] = []
 
     def observe(self, observers: Sequence[hooks.ActorObserver]) -> None:
         self._on_sent = hooks.overriding(observers, "sent")
-        self._on_received = hooks.overriding(observers, "received")
 
     def sending(self, to: str, payload: Payload, value: Any) -> None:
         for tell in self._on_sent:
             hooks.guarded(tell, to, payload, value)
-
-    def take(self, source: Source, timeout: float | None) -> list[Reply] | None:
-        """What `source` gives, or None at the timeout."""
-        replies = self.wait(source, timeout)
-        for tell in self._on_received:
-            hooks.guarded(tell, source.serial, replies)
-        return replies
-
-    async def take_async(self, source: Source) -> list[Reply]:
-        replies = await self.wait_async(source)
-        for tell in self._on_received:
-            hooks.guarded(tell, source.serial, replies)
-        return replies
-
-    # What reaches the outside.
 
     def post(self, heading: Heading, payload: Payload, port: PortAddress | None = None) -> None:
         context = output.context if self.context is None else self.context
@@ -70,13 +48,10 @@ class Link:
         context = output.context if self.context is None else self.context
         node = connection.current().node
         inbox = node.request(*heading, payload, context, kind is Source)  # type: ignore[arg-type]
-        source = kind(inbox, describe)
-        source.serial = next(self._serials)
-        return source
+        return kind(inbox, describe)
 
     def open_channel(self) -> tuple[PortAddress, Source]:
         source = Source(connection.current().node.open_channel(), None)
-        source.serial = next(self._serials)
         return source.inbox.port, source
 
     def send(self, port: PortAddress, outcome: int, index: int, payload: Payload) -> None:
@@ -91,6 +66,7 @@ class Link:
         connection.current().node.end_actor(actor, rank, outcome, why)
 
     def wait(self, source: Source, timeout: float | None) -> list[Reply] | None:
+        """What `source` gives, or None at the timeout."""
         replies = source.wait(timeout, self.mailbox)
         output.flush_news()
         return replies

@@ -143,7 +143,7 @@ def stop(meshes: list[Target], reason: str) -> None:
     link = instance.here().link
     for group, timeout in ((actors, config.seconds("stop_timeout")), (procs, None)):
         for source in [source for mesh in group for source in begin_stop(mesh, reason)]:
-            link.take(source, timeout)
+            link.wait(source, timeout)
         for mesh in group:
             end_stop(mesh)
 

@@ -17,8 +17,6 @@ _ALL = 1 << 62
 class Source:
     """Replies arriving at an inbox."""
 
-    serial = 0
-    """Which of its actor's sources this is."""
     observed = True
     """False for control traffic, which bypasses the actor's link."""
 
