@@ -52,6 +52,7 @@ Stop Threads::focused_stop() const {
 Group Threads::group_of(const Stop& stop) const {
   Group group = context_.session.stops();
   std::erase_if(group, [&](const Stop& other) { return !same_place(stop, other); });
+  if (group.empty()) group.push_back(stop);  // Just resumed: asking it gives the error.
   return group;
 }
 

@@ -124,10 +124,6 @@ struct Ended {
 struct MeshAdded {
   Mesh mesh;
 };
-/// Follows the `Ended` of its last rank.
-struct MeshRemoved {
-  MeshId mesh;
-};
 struct BreakpointChanged {
   enum class Change { added, changed, removed };
   Change change;
@@ -140,6 +136,6 @@ struct Logged {
   std::string text;  // Without a final newline.
   bool error = false;
 };
-using Event = std::variant<Stopped, Resumed, StepEnded, Ended, MeshAdded, MeshRemoved,
-                           BreakpointChanged, Logged>;
+using Event =
+    std::variant<Stopped, Resumed, StepEnded, Ended, MeshAdded, BreakpointChanged, Logged>;
 }  // namespace viceroy::session

@@ -228,10 +228,7 @@ void Session::end_rank(MeshId mesh, Rank rank, const std::string& reason) {
     live->second.alive = without(live->second.alive, one);
   }
   if (was_alive || was_held) state_->publish(Ended{mesh, rank, reason, was_held});
-  if (was_alive && live->second.alive.empty()) {
-    state_->meshes.erase(live);
-    state_->publish(MeshRemoved{mesh});
-  }
+  if (was_alive && live->second.alive.empty()) state_->meshes.erase(live);
   state_->update_hold();
 }
 
