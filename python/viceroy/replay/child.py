@@ -18,7 +18,6 @@ from typing import Any
 
 from viceroy._native import node
 from viceroy.collectives import Collective
-from viceroy.replay import records
 from viceroy.replay.nonfinite import PeerWatcher, Tracker
 from viceroy.replay.player import Listener
 from viceroy.replay.result import Message, Result
@@ -49,7 +48,7 @@ class _Reporter(Listener):
         self._publish()
 
     def advanced(self, tape: Tape) -> None:
-        self._events = (tape.taken, tape.next_kind() in (None, records.GAP))
+        self._events = (tape.taken, tape.is_spent())
         self._publish()
 
     def served(self, kind: str, name: str, value: Any) -> None:

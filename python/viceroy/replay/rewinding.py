@@ -6,10 +6,12 @@ again with every stop muted until the count reaches the goal. Edits made at a st
 
 import contextlib
 import io
+import os
 import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -17,7 +19,6 @@ from viceroy._native.shape import format_ranks
 from viceroy._runtime import connection
 from viceroy.actor import Actor, endpoint
 from viceroy.debug import engine
-from viceroy.replay import records
 from viceroy.replay.journal import current, journal_set_to
 from viceroy.replay.owncode import is_own_code, outwards
 from viceroy.replay.player import Halt, Listener, Player
@@ -62,8 +63,14 @@ class _Run:
         levels.append((depth, self.time))
 
 
+def _spent_file() -> Path:
+    """It is empty until the whole recording has been played, and outlasts a crash."""
+    return connection.current().proc_directory / "spent"
+
+
 class Rewinder(Listener):
     def __init__(self, stage: Stage, messages: list[Message], stay: bool) -> None:
+        self._spent, self._spent_fd = False, os.open(_spent_file(), os.O_WRONLY | os.O_CREAT, 0o600)
         self._stage, self._messages, self._stay = stage, messages, stay
         self._goal: _Goal | None = None
         self._next_goal: _Goal | None = None
@@ -117,7 +124,10 @@ class Rewinder(Listener):
 
     def advanced(self, tape: Tape) -> None:
         """What follows the last event may be a crash or a hang, so it is worth a stop."""
-        if tape.next_kind() in (None, records.GAP) and "failure" not in tape.manifest:
+        if tape.is_spent() != self._spent:
+            self._spent = not self._spent
+            os.ftruncate(self._spent_fd, self._spent)
+        if self._spent and "failure" not in tape.manifest:
             self._run.tape_has_ended = True
 
     def _arrive(self, goal: _Goal, frame: FrameType | None) -> None:
@@ -233,6 +243,10 @@ def command(name: str, *args: Any) -> Any:
 
 class ReplayedRank(Actor):
     """Lends its thread, and its place in the debug session, to the replayed actor."""
+
+    @endpoint
+    def spent_file(self) -> Path:
+        return _spent_file()
 
     @endpoint
     def play(self, request: Request, messages: list[Message], stay: bool) -> Result | None:

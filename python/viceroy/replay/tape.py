@@ -144,6 +144,10 @@ class Tape:
             index += 1
         return None
 
+    def is_spent(self) -> bool:
+        """Whether it has given all that can be played."""
+        return self.next_kind() in (None, records.GAP)
+
     def next_kind(self) -> int | None:
         record = self.peek()
         return record and record[0]

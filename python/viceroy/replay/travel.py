@@ -57,6 +57,7 @@ class Traveller:
 
     def start(self, stay: bool = False) -> None:
         """With `stay`, a replay that has nothing to stop for goes back to its last line."""
+        self._spent_file = self.mesh.spent_file.call_one()
         call = self.mesh.play.call_one(self._plan.request(""), self._messages, stay)
         threading.Thread(
             target=self._await_end, args=(call,), name="viceroy-replay", daemon=True
@@ -67,7 +68,7 @@ class Traveller:
             self.result = call.get()
         except (ActorError, SupervisionError, ConnectionError) as error:
             death = manifest.recorded_death(self._plan.manifest)
-            same = death is not None and death == _death_in(error)
+            same = death is not None and death == _death_in(error) and self._was_spent()
             summary = f"{self.title} {death}" if same else f"the replay ended: {error}"
             self.result = Result("reproduced" if same else "diverged", summary)
         if self.result is not None:
@@ -76,6 +77,13 @@ class Traveller:
         if self.result is not None:
             for callback in self._on_end:
                 callback(self.result.outcome, str(self.result))
+
+    def _was_spent(self) -> bool:
+        """Whether the proc had played the whole recording when it died."""
+        try:
+            return bool(self._spent_file.get().stat().st_size)
+        except (SupervisionError, FileNotFoundError):
+            return False
 
     def _ask(self, name: str, *args: Any) -> Any:
         asked = services.run_on(self._target, rewinding.command, name, *args, lane="replay")

@@ -113,6 +113,18 @@ def test_a_replay_that_dies_another_way_has_not_reproduced_the_crash(job):
         assert f"{outcome}: " in done.stdout, done.stdout + done.stderr
 
 
+def test_the_same_death_before_the_recordings_end_is_no_reproduction(job):
+    text = CELL.replace("return 100 / left", "left or __import__('os')._exit(1)")
+    cell = job.cell(text)
+    stock = job.spawn(cell["Stock"])
+    stock.sell.call_one(4).get()
+    trace = job.error_of(stock.sell.call_one(6)).trace
+    edited = job.root / "edited.py"
+    edited.write_text(text.replace("left or ", ""))
+    done = job.command(trace, "--pdb", "--map", f"{cell['label']}={edited}", input="continue\n")
+    assert "diverged: " in done.stdout, done.stdout + done.stderr
+
+
 def test_an_editor_is_told_of_a_failure_that_came_after_the_chosen_steps(job):
     replay.configure(mode="full", steps=range(2))
     stock = job.spawn(job.cell(CELL)["Stock"])
