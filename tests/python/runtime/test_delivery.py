@@ -146,8 +146,9 @@ def test_threads_and_tasks_share_one_connection(two_hosts):
     assert sorted(done) == [0, 100, 200]
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 10 << 30, reason="needs 10 GiB of memory")
 def test_a_message_can_be_over_4_gib(spawn_procs):
+    if psutil.virtual_memory().available < 10 << 30:  # Now, and not when the tests were collected.
+        pytest.skip("needs 10 GiB of memory")
     mesh = spawn_procs().spawn("recorder", Recorder)
     array = np.zeros((1 << 32) + 100, np.uint8)
     array[[0, -1]] = 3, 7
