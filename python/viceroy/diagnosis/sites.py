@@ -75,6 +75,8 @@ class Sites:
         key = (module, stand_in, *[(id(frame.f_code), frame.f_lasti) for frame in frames])
         if (number := self._numbers.get(key)) is None:
             lines = [(frame.f_code, frame.f_lineno) for frame in frames]
+            # A sampled thread runs on during the write, and its frames would keep their tensors.
+            del frame, frames, users, packages
             number = self._define(key, lines, module, stand_in)
         return number
 

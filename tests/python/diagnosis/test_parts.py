@@ -2,12 +2,16 @@
 
 import math
 import subprocess
+import sys
 import textwrap
+import weakref
 
 import pytest
 import torch
 
 from viceroy.diagnosis import Diagnosis, Finding, crash, gpu, source, tensors
+from viceroy.diagnosis.journal import Journal
+from viceroy.diagnosis.sites import Sites
 
 
 @pytest.mark.parametrize(
@@ -110,3 +114,22 @@ def test_hears_of_faults_from_a_stand_in_for_nvml(tmp_path, xid, memory_status, 
     reported = watch.poll()
     assert reported.endswith(fault) and bool(reported) == bool(fault)
     assert watch.poll() == ""
+
+
+def test_a_sampled_frame_is_let_go_before_its_site_is_written(tmp_path):
+    """The write releases the GIL, so the sampled thread goes on, and expects its memory back."""
+    watched, held = [], []
+
+    class Watching(Journal):
+        def define(self, definition):
+            held.append(watched[0]() is not None)
+            return super().define(definition)
+
+    def returned_frame():
+        tensor = torch.ones(1)
+        watched.append(weakref.ref(tensor))
+        return sys._getframe()
+
+    (tmp_path / "ledger").mkdir()
+    site = Sites(Watching(tmp_path)).of_stack(returned_frame(), depth=1)
+    assert (site, held) == (1, [False])
