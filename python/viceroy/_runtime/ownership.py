@@ -1,6 +1,7 @@
 """Which instance of this process owns which meshes. A mesh lives until it or its owner stops."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,8 @@ class Owned:
     """Ranks that have ended, or been told to."""
     stopping: bool = False
     """Whether all of it has been told to."""
+    on_end: Callable[[list[int]], None] | None = None
+    """Hears of ranks that have died or stopped, before they can be respawned. It must not wait."""
 
 
 owned: dict[int, Owned] = {}

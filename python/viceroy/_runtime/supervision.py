@@ -74,8 +74,11 @@ def on_down(notice: wire.Message) -> None:
             ranks = [rank] if (rank := target.rank_of(proc_rank)) is not None else []
         else:
             continue
-        for rank in sorted(set(ranks) - entry.down):
-            entry.down.add(rank)
+        news = sorted(set(ranks) - entry.down)
+        entry.down.update(news)
+        if news and entry.on_end:
+            hooks.guarded(entry.on_end, news)
+        for rank in news:
             proc = (id(entry.owner), target.proc_mesh_id, target.proc_rank(rank))
             if notice.outcome == wire.STOPPED or (target.kind == "procs" and proc in told):
                 continue
