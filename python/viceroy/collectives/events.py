@@ -30,6 +30,7 @@ class Group:
     issued: int = 0  # Collectives so far, without sends and receives.
     last_progress: float = 0.0  # On `pauses.clock`.
     process_group: Callable[[], Any] = lambda: None  # A weak reference.
+    fault: str = ""  # Once set, its making is given up, and each collective raises it.
 
 
 @dataclass(eq=False, slots=True)

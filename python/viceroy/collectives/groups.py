@@ -181,7 +181,7 @@ def _announced[T](what: Rendezvous | Group, form: Callable[[], T]) -> T:
 
 
 def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
-    """Nothing interrupts a wait in a store, so it gets a thread, which a timeout abandons."""
+    """Nothing interrupts a wait in a store, so it gets a thread, which may be abandoned."""
     values: list[T] = []
     errors: list[BaseException] = []
 
@@ -195,8 +195,10 @@ def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
     deadline = pauses.clock() + what.timeout
     thread = threading.Thread(target=run, name="viceroy-rendezvous", daemon=True)
     thread.start()
-    while thread.is_alive() and (left := deadline - pauses.clock()) > 0:
-        thread.join(max(left, 0.05))
+    while thread.is_alive() and pauses.clock() < deadline:
+        if isinstance(what, Group) and what.fault:
+            raise dist.DistError(what.fault)
+        thread.join(0.1)
     if thread.is_alive():
         for subscriber in events.subscribers:
             subscriber.expiring(what)

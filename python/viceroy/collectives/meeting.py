@@ -1,10 +1,12 @@
-"""Keeps a port for torch's store in the proc of a rank 0, from when any rank first asks for it.
+"""Where ranks meet: a store in this proc, or a port that is kept for torch to open one at.
 
 It is asked on a lane, while the actor may be importing torch or `viceroy.spmd`. Two threads that
-import one package from different ends can fail, so this module needs neither.
+import one package from different ends can fail, so importing this module needs neither.
 """
 
+import functools
 import socket
+from typing import Any
 
 from viceroy._runtime import connection
 
@@ -24,3 +26,21 @@ def reserve(mesh_id: int) -> tuple[str, int]:
 def release(mesh_id: int) -> None:
     if holder := _held.pop(mesh_id, None):
         holder.close()
+
+
+def open_store() -> tuple[str, int]:
+    """The address of a TCPStore that lasts as long as this proc, and that today's hosts reach."""
+    store = _store_at(connection.current().host_address())
+    return store.host, store.port
+
+
+@functools.cache
+def _store_at(host: str) -> Any:
+    import torch
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)  # torch would take every interface.
+    port = listener.getsockname()[1]
+    return torch.distributed.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

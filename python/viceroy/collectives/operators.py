@@ -127,6 +127,8 @@ def _make_kernel(op: Any, operator: _Operator) -> Callable[..., Any]:
             if events.server:
                 work = flight.serve(events.server)
                 return (None, work, (args[0], work))[returns]
+            if fault := collective.group.fault:
+                raise dist.DistError(f"the ranks cannot communicate: {fault}")
             result = op.redispatch(keys & _BELOW, *args)
         except BaseException as error:
             if returns and collective.sequence:  # The backend does not count one that it refuses.
