@@ -2,6 +2,7 @@
 
 An actor that uses distributed tensors is a controller too, with workers of its own."""
 
+import functools
 import itertools
 import linecache
 import os
@@ -20,8 +21,9 @@ from viceroy._runtime.errors import SupervisionError
 from viceroy._runtime.link import Link
 from viceroy._runtime.targets import Target
 from viceroy.actor import ProcMesh, _proc_mesh, _superseded
+from viceroy.collectives.meeting import open_store
 from viceroy.replay import recorded
-from viceroy.tensor import _exchange, _sites
+from viceroy.tensor import _groups, _sites
 from viceroy.tensor._commands import Layout, Meeting, Ref, Site
 from viceroy.tensor._worker import TensorWorker
 
@@ -74,7 +76,7 @@ class Client:
         self._lock = threading.RLock()
         self._workers: dict[int, Any] = {}
         self._places = weakref.WeakValueDictionary[Any, Place]()
-        self._stores: dict[tuple[int, int, int], tuple[str, int]] = {}
+        self._stores: dict[tuple[int, ...], tuple[str, int]] = {}
         self._batches: deque[tuple[Place, int, list[Any]]] = deque()
         self._batch_numbers = itertools.count(1)
         self._open: Place | None = None  # That of the last batch, if it may still grow.
@@ -97,8 +99,24 @@ class Client:
             workers = whole.spawn(f"{procs.name}_tensors", TensorWorker)
             _superseded.ends_with_its_procs(workers._target)
             self._workers[procs.id] = workers
+            entry = ownership.owned[workers._target.id]
+            entry.on_end = functools.partial(self._tell_of_end, entry.target)
             _start_sender()
         return self._workers[procs.id]
+
+    def _tell_of_end(self, ended: Target, ranks: list[int]) -> None:
+        """For the commands that have been issued already. `meeting` refuses later ones."""
+        every = [each._target for each in list(self._workers.values())]
+        restarts = {each.id: _proc_mesh.restarts[each.proc_mesh_id] for each in every}
+        gone: list[Any] = [(ended.id, rank) for rank in ranks]
+        for (mesh, rank, *_), address in list(self._stores.items()):
+            if mesh == ended.proc_mesh_id and rank in ranks:
+                gone.append(address)
+        news = (f"{describe_ranks(ranks)} of {ended.name}", gone, restarts)
+        for workers in every:
+            procs = ownership.owned.get(workers.proc_mesh_id)
+            if workers.id in ownership.owned and not (procs and procs.stopping):
+                services.tell(workers, _groups.learn_of_end, *news, lane="tensors")
 
     def workers(self, mesh_id: int) -> Any:
         return next(each for each in self._workers.values() if each._target.id == mesh_id)
@@ -106,6 +124,8 @@ class Client:
     def meeting(self, *places: Place) -> Meeting:
         """Refuses places with a dead rank, for which the others would wait."""
         for place in places:
+            if place.mesh._target.id in ownership.stopped_procs:
+                raise SupervisionError(f"the mesh {place} cannot communicate: it was stopped")
             entry = ownership.owned.get(place.layout.workers)
             if entry and entry.down and (down := entry.down & {*place.mesh._as_target().ranks}):
                 raise SupervisionError(
@@ -114,7 +134,8 @@ class Client:
                 )
         restarts = sum(_proc_mesh.restarts[each] for each in {p.mesh._target.id for p in places})
         procs, rank = places[0].mesh._target, places[0].layout.offset
-        key = (procs.id, rank, _proc_mesh.restarts[procs.id])
+        # A store from before the other mesh's hosts were attached may be out of their reach.
+        key = (procs.id, rank, _proc_mesh.restarts[procs.id], places[-1].layout.workers)
         if key not in self._stores:
             self._stores[key] = _open_store(procs.select([rank]))
         return Meeting(*self._stores[key], restarts)
@@ -206,7 +227,7 @@ class Client:
 @recorded
 def _open_store(proc: Target) -> tuple[str, int]:
     """Past the worker's mailbox, so that it waits for no command."""
-    (answer,) = services.run_on(proc, _exchange.open_store, lane="tensors").get().values()
+    (answer,) = services.run_on(proc, open_store, lane="tensors").get().values()
     if isinstance(answer, services.Failure):
         raise SupervisionError(f"{proc} could not open a store for process groups: {answer.text}")
     return answer  # type: ignore[no-any-return]

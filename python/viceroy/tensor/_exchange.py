@@ -1,80 +1,19 @@
-"""A worker's communication: its process groups, and the collectives behind `reduce` and `to_mesh`.
-
-The groups are apart from torch.distributed's default one, which stays the user's to make."""
+"""The collectives behind `reduce` and `to_mesh`."""
 
 import functools
-import hashlib
 import math
 import pickle
-import socket
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from viceroy._runtime import connection
-from viceroy.collectives import Group, apart
-from viceroy.tensor._commands import Form, Layout, Meeting, Member, Team, contiguous
+from viceroy.tensor._commands import Form, Layout, Member, contiguous
 from viceroy.tensor._failures import Origin
 
 REDUCTIONS = ("stack", "sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 _LARGEST_BUCKET = 1 << 20  # Bytes.
-
-
-@functools.cache
-def _store() -> Any:
-    host = connection.current().host_address()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)  # torch would take every interface.
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-
-
-def open_store() -> tuple[str, int]:
-    """The address of this proc's store, through which groups form."""
-    return _store().host, _store().port
-
-
-class Groups:
-    def __init__(self, me: Member, world_size: int) -> None:
-        self._me = me
-        self._world_size = world_size
-        self._has_world = False
-        self._made: dict[tuple[Member, ...], tuple[int, Any]] = {}
-
-    def along(self, team: Team) -> Any:
-        return self.of(_members(team[0], team[1], self._me), team[2])
-
-    def of(self, members: tuple[Member, ...], meeting: Meeting) -> Any:
-        """The first time, it waits for the other members."""
-        restarts, group = self._made.get(members, (None, None))
-        if restarts != meeting.restarts:
-            group = self._form(members, meeting)
-            self._made[members] = (meeting.restarts, group)
-        return group
-
-    def _form(self, members: tuple[Member, ...], meeting: Meeting) -> Any:
-        workers, rank = self._me
-        key = hashlib.sha256(repr((members, meeting.restarts)).encode()).hexdigest()[:12]
-        # The ledger knows one world a proc. That is this mesh, unless the user has made another.
-        followed = all(each[0] == workers for each in members) and not dist.is_initialized()
-        if followed and not self._has_world:
-            self._has_world = True
-            world = tuple(range(self._world_size))
-            apart.announce(Group("world", world, rank, "gloo", None, f"the mesh {workers:x}"))
-        if followed:
-            described = Group(key, tuple(each[1] for each in members), rank, "gloo", None)
-        else:
-            described = Group("", tuple(range(len(members))), members.index(self._me), "gloo", None)
-        return apart.form(described, meeting.host, meeting.port, key)
-
-
-@functools.lru_cache(maxsize=256)
-def _members(layout: Layout, dims: tuple[str, ...], me: Member) -> tuple[Member, ...]:
-    return tuple(layout.along(dims, layout.point_of(me) or {}))
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from viceroy.actor import Actor, endpoint
 from viceroy.tensor import _arguments, _exchange, _handover, _results
 from viceroy.tensor._commands import Command, Form, Layout, Meeting, Ref, Site, Team
 from viceroy.tensor._failures import Failure, Origin, Spoiled
+from viceroy.tensor._groups import Groups
 from viceroy.tensor._handover import Ticket
 from viceroy.tensor._sites import frame_at
 from viceroy.tensor._table import Table
@@ -57,7 +58,7 @@ class TensorWorker(Actor):
         here = instance.here()
         self._me = (here.mesh.id, here.description.proc_rank)
         self._values = Table()
-        self._groups = _exchange.Groups(self._me, len(here.mesh.ranks))
+        self._groups = Groups(self._me, len(here.mesh.ranks))
         self._streams: dict[int, Any] = {}
         self._stream = self._batch = self._transfer = self._failures = 0
         self._unclaimed: Failure | None = None  # Of a command that has no result to spoil.
@@ -88,10 +89,7 @@ class TensorWorker(Actor):
                     self._switch(stream)
                 getattr(self, method)(site, made, *details)
             except Exception as error:
-                failure = self._failure(error, site)
-                self._values.spoil(made, changed, failure)
-                if not (made or changed or failure.told):
-                    self._unclaimed = self._unclaimed or failure
+                self._spoil(made, changed, self._failure(error, site))
 
     @endpoint
     def fetch(self, refs: list[Ref], rank: int) -> list[Any] | None:
@@ -122,7 +120,13 @@ class TensorWorker(Actor):
         if failure := self._shared.get(number):
             raise failure.error()
 
-    # Failures
+    # Failures. One that stays in a variable of a frame which its error has passed is a cycle, and
+    # holds the tensors of all those frames until a collection.
+
+    def _spoil(self, made: Sequence[Ref], changed: Sequence[Ref], failure: Failure) -> None:
+        self._values.spoil(made, changed, failure)
+        if not (made or changed or failure.told):
+            self._unclaimed = self._unclaimed or failure
 
     def _failure(self, error: Exception, site: Site) -> Failure:
         if isinstance(error, Spoiled):
@@ -147,17 +151,27 @@ class TensorWorker(Actor):
         try:
             prepared: T = frame_at(site)(prepare, (), {})
         except Exception as error:
-            failure = self._failure(error, site)
-        if failure and failure.origin.member == self._me:
+            failure = self._to_share(error, site)
+        for group in groups:
+            try:
+                origin = frame_at(site)(_exchange.agree, (group, failure and failure.origin), {})
+                failure = failure or (origin and self._failure_from(origin))
+            except Exception as error:  # A member has ended. The later groups are waiting.
+                failure = failure or self._to_share(error, site)
+        try:
+            if failure:
+                raise Spoiled(failure)
+            return prepared
+        finally:
+            del failure
+
+    def _to_share(self, error: Exception, site: Site) -> Failure:
+        failure = self._failure(error, site)
+        if failure.origin.member == self._me:
             self._shared[failure.origin.number] = failure
             if len(self._shared) > _MOST_SHARED:
                 del self._shared[next(iter(self._shared))]
-        for group in groups:
-            origin = frame_at(site)(_exchange.agree, (group, failure and failure.origin), {})
-            failure = failure or (origin and self._failure_from(origin))
-        if failure:
-            raise Spoiled(failure)
-        return prepared
+        return failure
 
     def _failure_from(self, origin: Origin) -> Failure:
         """It may be this rank's own, come back through a peer."""
@@ -351,8 +365,11 @@ class TensorWorker(Actor):
                 continue
             if keeps:
                 self._values.update(zip(made, tensors, strict=True))
-        if missed:
-            raise missed
+        try:
+            if missed:
+                raise missed
+        finally:
+            del missed
         self._wait(site, (), stream, self._stream, made)
 
     def _broadcast(

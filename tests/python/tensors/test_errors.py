@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import viceroy
-from viceroy import inspect, remote
-from viceroy.actor import Actor, ActorError, SupervisionError, endpoint
+from viceroy import inspect, remote, replay
+from viceroy.actor import Actor, ActorError, SupervisionError, current_rank, endpoint
 from viceroy.rdma import RDMABuffer
 
 
@@ -148,6 +148,7 @@ def test_only_a_local_tensor_can_be_lent_while_a_mesh_is_active(mesh):
 def test_a_rank_dies_and_is_respawned(spawn_procs, faults):
     procs = spawn_procs(2)
     x = procs.rank_tensor("gpus").reduce("gpus")
+    assert inspect(x) == 1
     pid = viceroy.call_on_shard_and_fetch(remote(lambda _: os.getpid()), x, shard={"gpus": 1})
     os.kill(pid.get(60), signal.SIGKILL)
     assert faults.get(timeout=60).rank == 1
@@ -163,3 +164,41 @@ def test_a_rank_dies_and_is_respawned(spawn_procs, faults):
     procs.stop().get(60)
     with pytest.raises(SupervisionError):
         inspect(x + 1)
+
+
+@pytest.mark.parametrize("victim, formed", [(0, False), (3, False), (3, True)])
+def test_nobody_waits_for_a_rank_that_has_died(spawn_procs, faults, victim, formed):
+    """Rank 0 has the store. In a formed group, not every rank talks to the one that dies."""
+
+    @remote(propagate="inspect")
+    def die(_):
+        if current_rank().rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    procs = spawn_procs({"hosts": 2, "gpus": 2})
+    x, both = procs.rank_tensor("gpus").float(), ("hosts", "gpus")
+    if formed:
+        inspect(x.reduce(both))
+    groups = [x.mesh.process_group(dim) for dim in both]
+    with viceroy.coalescing():
+        die(x)
+        total = x.reduce(both)
+        remote(lambda *groups: torch.ones(1), propagate=lambda *_: torch.ones(1))(*groups)
+    assert faults.get(timeout=60).rank == victim
+
+    procs.respawn().get(60)
+    again = x.slice_mesh(hosts=0, gpus=1).to_mesh(procs).reduce(both)
+    assert viceroy.fetch_shard(again).get(60) == 4
+    if victim and not formed:
+        with pytest.raises(ActorError, match="rank 3 of .* has ended") as raised:
+            viceroy.call_on_shard_and_fetch(remote(float), total, shard={"gpus": 1}).get(60)
+        assert replay.run(raised.value.trace).outcome == "reproduced"
+
+
+def test_a_tensor_does_not_go_to_a_mesh_that_was_stopped(mesh, spawn_procs):
+    x, stopped = mesh.rank_tensor("gpus"), spawn_procs(mesh.sizes)
+    there = x.to_mesh(stopped)
+    inspect(there)
+    stopped.stop().get(60)
+    with pytest.raises(SupervisionError, match="it was stopped"):
+        x.to_mesh(stopped)

@@ -137,21 +137,24 @@ def test_a_process_group_as_an_argument(x, shards):
     assert [each[0] for each in shards(summed)] == [2, 4, 2, 4]
 
 
-def test_memory_is_freed_with_the_last_reference(mesh):
+@pytest.fixture
+def no_collector(mesh):
+    """Here or on the ranks, so that a cycle of references keeps what it holds."""
+    with mesh.activate():
+        remote(gc.disable).call().get(60)
+    gc.disable()
+    yield
+    gc.enable()
+    with mesh.activate():
+        remote(gc.enable).call().get(60)
+
+
+def test_memory_is_freed_with_the_last_reference(mesh, no_collector):
     watch = remote(lambda t: OpaqueRef(weakref.ref(t.untyped_storage())))
     is_held = remote(lambda watched: watched.value() is not None)
 
     def held_on(watched):
         return set(is_held.call(watched).get(60).values())
-
-    def freed(watched):
-        """A rank's sampler or recorder may have it a moment longer."""
-        for _ in range(20):
-            if held_on(watched) == {False}:
-                return True
-            with mesh.activate():
-                remote(gc.collect).call().get(60)
-        return False
 
     with mesh.activate():
         x, leaf = torch.rand(1000), torch.rand(1000, requires_grad=True)
@@ -159,18 +162,25 @@ def test_memory_is_freed_with_the_last_reference(mesh):
     del x
     assert held_on(watched) == {True}
     del view
-    assert freed(watched)
+    assert held_on(watched) == {False}
 
     hidden = leaf * 2
     watched, loss = watch(hidden), hidden.sin().sum()
     del hidden
     assert held_on(watched) == {True}
     loss.backward()
-    assert freed(watched)
+    assert held_on(watched) == {False}
+
+    hidden = leaf.detach() * 2
+    watched, failed = watch(hidden), hidden[mesh.rank_tensor("gpus")[None] + 1000]
+    del hidden
+    assert held_on(watched) == {True}  # For the debugger, by the failure's frames.
+    del failed
+    assert held_on(watched) == {False}
 
     watched, view = watch(leaf.grad), leaf.grad[1:]
     leaf.grad.drop()
-    assert freed(watched) and view.dropped
+    assert held_on(watched) == {False} and view.dropped
     with pytest.raises(RuntimeError, match="was dropped"):
         view + 1
 

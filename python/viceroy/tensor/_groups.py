@@ -1,0 +1,95 @@
+"""A worker's process groups, which it makes when it first needs them and gives up when a member
+ends. They are apart from torch.distributed's default one, which stays the user's to make."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch  # Not a part of it first: a lane may get here while the worker is importing it.
+
+from viceroy.collectives import Group, apart
+from viceroy.tensor._commands import Layout, Meeting, Member, Team
+
+type Members = tuple[Member, ...]
+type Store = tuple[str, int]
+
+_GRACE = 1.0  # Seconds in which to finish what a member had sent before it ended.
+
+_lock = threading.Lock()
+_in_use: dict[Members, tuple[Meeting, Group]] = {}
+_ended: dict[Member | Store, tuple[str, Mapping[int, int]]] = {}
+"""Who ended, and how often the procs of each mesh of workers had been restarted by then."""
+
+
+class Groups:
+    def __init__(self, me: Member, world_size: int) -> None:
+        self._me = me
+        self._world_size = world_size
+        self._has_world = False
+        self._made: dict[Members, tuple[int, Any]] = {}
+
+    def along(self, team: Team) -> Any:
+        return self.of(_members(team[0], team[1], self._me), team[2])
+
+    def of(self, members: Members, meeting: Meeting) -> Any:
+        """The first time, it waits for the other members. If one has ended, collectives raise."""
+        restarts, group = self._made.get(members, (None, None))
+        if restarts != meeting.restarts:
+            group = self._form(members, meeting)
+        return group
+
+    def _form(self, members: Members, meeting: Meeting) -> Any:
+        workers, rank = self._me
+        key = hashlib.sha256(repr((members, meeting.restarts)).encode()).hexdigest()[:12]
+        # The ledger knows one world a proc. That is this mesh, unless the user has made another.
+        followed = (
+            all(each[0] == workers for each in members) and not torch.distributed.is_initialized()
+        )
+        if followed and not self._has_world:
+            self._has_world = True
+            world = tuple(range(self._world_size))
+            apart.announce(Group("world", world, rank, "gloo", None, f"the mesh {workers:x}"))
+        if followed:
+            described = Group(key, tuple(each[1] for each in members), rank, "gloo", None)
+        else:
+            described = Group("", tuple(range(len(members))), members.index(self._me), "gloo", None)
+        with _lock:
+            described.fault = _fault_of(members, meeting, described)
+            _in_use[members] = (meeting, described)
+        group = apart.form(described, meeting.host, meeting.port, key)
+        if not described.fault:  # Or the same members may yet meet in another store.
+            self._made[members] = (meeting.restarts, group)
+        return group
+
+
+@functools.lru_cache(maxsize=256)
+def _members(layout: Layout, dims: tuple[str, ...], me: Member) -> Members:
+    return tuple(layout.along(dims, layout.point_of(me) or {}))
+
+
+def learn_of_end(name: str, gone: Sequence[Member | Store], restarts: Mapping[int, int]) -> None:
+    """On a lane, since the worker may be waiting for them, or have yet to reach a command that
+    will. Not every member of a group talks to every other, and a lost host closes nothing."""
+    with _lock:
+        _ended.update(dict.fromkeys(gone, (name, restarts)))
+        for members, (meeting, group) in _in_use.items():
+            if not group.fault and _fault_of(members, meeting, group):
+                timer = threading.Timer(_GRACE, _give_up, (members, meeting, group))
+                timer.name, timer.daemon = "viceroy-timer", True
+                timer.start()
+
+
+def _give_up(members: Members, meeting: Meeting, group: Group) -> None:
+    if fault := _fault_of(members, meeting, group):
+        apart.give_up(group, fault)
+
+
+def _fault_of(members: Members, meeting: Meeting, group: Group) -> str:
+    """A meeting that counts a later restart is with the successor of one that ended."""
+    store = [(meeting.host, meeting.port)] if group.process_group() is None else []
+    for name, restarts in (_ended[each] for each in (*members, *store) if each in _ended):
+        if meeting.restarts <= sum(restarts.get(mesh, 0) for mesh in {m[0] for m in members}):
+            return f"{name} has ended"
+    return ""
