@@ -16,6 +16,7 @@ from viceroy._runtime.supervision import MeshFailure
 from viceroy.actor import HostMesh, ProcMesh, default_bootstrap_cmd, this_host
 from viceroy.actor._actor_mesh import ActorMesh
 from viceroy.actor._interface import Interface
+from viceroy.collectives import meeting
 from viceroy.fault_tolerance import _services
 from viceroy.fault_tolerance._services import Address, Place
 from viceroy.replicas._handle import ReplicaEndpoint, Replicas, count_of, plan_for
@@ -57,7 +58,7 @@ class _Training(Supervisor):
     async def _start_lighthouse(self) -> tuple[Address, Address]:
         proc = self._lighthouse._as_target()
         lighthouse = await run_on(proc, _services.serve_lighthouse, self.fewest)
-        return lighthouse[0], (await run_on(proc, _services.serve_store))[0]
+        return lighthouse[0], (await run_on(proc, meeting.open_store))[0]
 
     async def __supervise__(self, failure: MeshFailure) -> bool:
         if failure._target.id == self._lighthouse._target.id:
@@ -70,7 +71,7 @@ class _Training(Supervisor):
         # Not before a replica has its hosts, which decide the address that this one goes by.
         self._addresses = self._addresses or asyncio.create_task(self._start_lighthouse())
         lighthouse, store = await asyncio.shield(self._addresses)
-        group_store = (await run_on(slot.target.select([0]), _services.serve_store))[0]
+        group_store = (await run_on(slot.target.select([0]), meeting.open_store))[0]
         myself: Any = ActorMesh(instance.here().mesh, Interface.of(type(self), set()))
         place = Place(
             slot.index, life, lighthouse, store, group_store, self.fewest, self._timeout, myself

@@ -68,14 +68,6 @@ def own_address() -> str:
     return connection.current().host_address()
 
 
-def serve_store() -> Address:
-    from torch.distributed import TCPStore
-
-    store = TCPStore(own_address(), 0, is_master=True, wait_for_workers=False, timeout=NEVER)
-    _servers.append(store)
-    return store.host, store.port
-
-
 def serve_lighthouse(min_replicas: int) -> Address:
     from torchft.coordination import LighthouseServer
 
