@@ -50,7 +50,7 @@ class Answer:
         return (self.callee.values if self.callee.labels else self.callee.value)(self.replies)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     method: str
     payload: wire.Payload

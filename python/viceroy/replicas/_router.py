@@ -25,7 +25,7 @@ class _Routing(Supervisor):
         self._concurrent = {n for n, m in methods.items() if m.options and m.options.concurrent}
         self._load = dict.fromkeys(self.slots, 0)  # Least recently chosen first.
         self._queue: collections.deque[tuple[str, asyncio.Future[Slot]]] = collections.deque()
-        self._persisted: dict[str, Request] = {}
+        self._persisted: list[Request] = []  # In order: each endpoint's last, and any under way.
 
     def changed(self) -> None:
         super().changed()
@@ -77,22 +77,26 @@ class _Routing(Supervisor):
 
     async def persist(self, request: Request) -> dict[int, Answer]:
         await self.until(self._is_serving)
-        method = request.method
-        before, self._persisted[method] = self._persisted.get(method), request
+        self._persisted.append(request)
         answers = await self.ask([slot for slot in self.slots if slot.state == "up"], request)
-        if any(each.failures for each in answers.values()) and self._persisted[method] is request:
-            if before is None:
-                del self._persisted[method]
-            else:
-                self._persisted[method] = before
+        if any(each.failures for each in answers.values()):
+            outdated = [request]
+        else:
+            alike = [each for each in self._persisted if each.method == request.method]
+            outdated = alike[: alike.index(request)] if request in alike else []
+        self._persisted = [each for each in self._persisted if each not in outdated]
         return answers
+
+    def _latest_persisted(self) -> list[Request]:
+        last = {each.method: each for each in self._persisted}
+        return [each for each in self._persisted if each is last[each.method]]
 
     async def admit(self, slot: Slot) -> None:
         done: dict[str, Request] = {}
-        while due := [each for name, each in self._persisted.items() if done.get(name) is not each]:
+        while due := [r for r in self._latest_persisted() if done.get(r.method) is not r]:
             request = done[due[0].method] = due[0]
             answer = await request.send_to(slot.actors)
-            if answer.failures and self._persisted.get(request.method) is request:
+            if answer.failures and request in self._latest_persisted():
                 answer.value()  # Raises.
         await super().admit(slot)
 

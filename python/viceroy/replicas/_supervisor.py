@@ -123,9 +123,8 @@ class Supervisor(Actor):
             try:
                 await self._start(slot)
             except Exception as error:
-                died = any(each.dead for each in getattr(error, "failures", {}).values())
-                if not slot.restarts and not died:  # A mistake, which a restart would repeat.
-                    return self.give_up(error)
+                if not slot.restarts and not _has_died(slot, error):
+                    return self.give_up(error)  # A mistake, which a restart would repeat.
                 self.fail(slot, str(error))
             await self._mourn(slot, await slot.failure)
             if slot.state == "given_up":
@@ -280,6 +279,12 @@ class Supervisor(Actor):
         for slot in self.slots:
             if slot.allocation is not None:
                 slot.allocation.close()
+
+
+def _has_died(slot: Slot, error: Exception) -> bool:
+    if slot.procs is not None and ownership.entry_of(slot.target, "restart").down:
+        return True
+    return any(each.dead for each in getattr(error, "failures", {}).values())
 
 
 async def run_on(procs: Target, function: Callable[..., Any], *args: Any) -> dict[int, Any]:

@@ -16,7 +16,7 @@ from viceroy.actor import (
     endpoint,
     hosts_from_config,
 )
-from viceroy.replicas import Router
+from viceroy.replicas import Router, _supervisor
 
 
 class Worker(Actor):
@@ -49,6 +49,10 @@ class Worker(Actor):
     @endpoint
     def set(self, setting):
         self.setting = 1 / setting
+
+    @endpoint
+    def scale(self, factor):
+        self.setting = (self.setting or 1) * factor
 
     @endpoint
     def die(self, rank=0):
@@ -119,6 +123,38 @@ def test_a_call_moves_on_when_its_replica_dies_and_that_one_comes_back(route, fa
     failure = router.events().get()[0]
     assert "SIGSEGV" in failure.message and os.path.exists(failure.trace)
     assert faults.empty()
+
+
+def test_a_restart_gets_the_persisted_calls_that_worked_in_their_order(route):
+    router = route(replicas=1)
+    for endpoint_, argument in ((router.set, 2), (router.scale, 3), (router.set, 4)):
+        endpoint_.persist(argument).get(60)
+    port, holding = Channel.open()
+    router.hold.route(port)
+    *_, release = holding.recv().get(60)
+    overlapping = [router.scale.persist(None) for _ in range(2)]
+    router.status().get(60)  # By now both have begun.
+    release.send(None)
+    for call in overlapping:
+        with pytest.raises(ActorError, match="TypeError"):
+            call.get(60)
+    router.kill(0).get(60)
+    assert router.who.route().get(60)[2] == 0.25
+
+
+def test_a_replica_that_dies_before_its_first_constructor_is_restarted(
+    route, monkeypatch, tmp_path
+):
+    def die_once(settings):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.environ["REPLICA_GROUP_ID"] = "0"
+
+    monkeypatch.setattr(_supervisor, "_set_environment", die_once)
+    router = route(replicas=1)
+    assert router.double.route(2).get(60) == 4
+    assert kinds(router, 0) == ["failed", "restarted"]
 
 
 def test_an_exception_is_the_callers_and_is_not_retried(route):
