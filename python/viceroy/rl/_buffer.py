@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from viceroy.actor import Actor, concurrent_endpoint, endpoint
+from viceroy.replicas._handle import count_of
 
 
 @dataclass
@@ -22,16 +23,9 @@ class ReplayBuffer(Actor):
     """
 
     def __init__(self, *, max_age: int = 1, uses: int = 1, capacity: int = 1024) -> None:
-        for name, value, least in (
-            ("max_age", max_age, 0),
-            ("uses", uses, 1),
-            ("capacity", capacity, 1),
-        ):
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name} must be an integer from {least}, not {value!r}")
-        self._max_age = max_age
-        self._uses = uses
-        self._capacity = capacity
+        self._max_age = count_of("max_age", max_age, 0)
+        self._uses = count_of("uses", uses, 1)
+        self._capacity = count_of("capacity", capacity, 1)
         self._held: collections.deque[_Held] = collections.deque()
         self._added = asyncio.Condition()
         self._counts = dict.fromkeys(("added", "sampled", "too_old", "overflowed"), 0)

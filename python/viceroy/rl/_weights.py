@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from viceroy._runtime.future import Future, Steps
 from viceroy.rdma import RDMAAction, RDMABuffer
+from viceroy.replicas._handle import count_of
 
 if TYPE_CHECKING:
     import torch
@@ -97,6 +98,11 @@ class _Slot:
         self.copies: dict[str, tuple[torch.Tensor, _Entry]] = {}
 
     def store(self, name: str, tensor: "torch.Tensor", dtype: Any, device: Any) -> _Entry:
+        if name in self.copies:
+            _, old = self.copies[name]
+            if (old.shape, old.dtype) != (tuple(tensor.shape), dtype or tensor.dtype):
+                del self.copies[name]
+                old.buffer.drop().get()
         if name not in self.copies:
             copy = tensor.new_empty(tensor.shape, dtype=dtype, device=device)
             entry = _Entry(tuple(copy.shape), copy.dtype, RDMABuffer(_bytes_of(copy)))
@@ -122,13 +128,11 @@ class WeightPublisher:
         dtype: "torch.dtype | None" = None,
         device: "torch.device | str | None" = None,
     ) -> None:
-        if not isinstance(slots, int) or slots < 1:
-            raise ValueError(f"slots must be an integer from 1, not {slots!r}")
         self._model = model
         self._trainable_only = trainable_only
         self._dtype = dtype
         self._device = device
-        self._slots = [_Slot() for _ in range(slots)]
+        self._slots = [_Slot() for _ in range(count_of("slots", slots, 1))]
         self.version = 0
         """Of the latest. The weights that the model began with count as version 0."""
         if not self._tensors():

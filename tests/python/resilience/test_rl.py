@@ -74,6 +74,18 @@ def test_a_version_that_is_overwritten_during_the_read_is_refused(monkeypatch):
         weights.load_into(make_model(0)).get(60)
 
 
+def test_a_weight_that_has_changed_its_shape_or_dtype_is_published_as_it_is():
+    model = torch.nn.Linear(2, 2)
+    publisher = rl.WeightPublisher(model, slots=1)
+    publisher.publish()
+    model.weight = torch.nn.Parameter(torch.ones(3, 2))
+    model.bias = torch.nn.Parameter(torch.full([2], 0.1, dtype=torch.float64))
+    other = torch.nn.Linear(2, 3).double()
+    other.bias = torch.nn.Parameter(torch.zeros(2, dtype=torch.float64))
+    publisher.publish().load_into(other).get(60)
+    assert values_in(other) == {1, 0.1}
+
+
 def test_frozen_weights_can_be_left_out_and_the_rest_cast(spawn_procs):
     options = {"frozen": True, "trainable_only": True, "dtype": torch.bfloat16}
     weights = spawn_procs(1).spawn("source", Source, **options).publish.call_one(5).get(60)
