@@ -67,13 +67,22 @@ void follow_streams(std::span<const Piece> pieces, const Channel& channel) {
     follow(gpu, reinterpret_cast<CUstream>(stream), channel);
 }
 
-std::uint64_t generation_of(const Memory& memory) {
-  if (!memory.on_gpu()) return 0;
+std::vector<std::uint64_t> backing_of(const Memory& memory) {
+  if (!memory.on_gpu()) return {};
   const OnGpu scope(memory.gpu);
-  unsigned long long id = 0;
-  check(driver().pointer_attribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, memory.address),
-        "identify the tensor's memory");
-  return id;
+  std::vector<std::uint64_t> ids;
+  for (CUdeviceptr at = memory.address; at < memory.address + memory.size;) {
+    unsigned long long id = 0;
+    CUdeviceptr base = 0;
+    std::size_t size = 0;
+    check(driver().pointer_attribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, at),
+          "identify the tensor's memory", Cause::unsuitable);
+    check(driver().address_range(&base, &size, at), "find the tensor's allocation",
+          Cause::unsuitable);
+    ids.push_back(id);
+    at = base + size;
+  }
+  return ids;
 }
 
 DmaBuf export_dma_buf(const Memory& memory) {

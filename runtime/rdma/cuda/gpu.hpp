@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "os/fd.hpp"
 #include "rdma/backend.hpp"
@@ -16,8 +17,9 @@ std::string pci_address(int gpu);
 /// Waits for the work that is queued on the pieces' streams, while the channel lasts.
 void follow_streams(std::span<const Piece> pieces, const Channel& channel);
 
-/// Differs between any two allocations of the driver, even at one address. Zero for host memory.
-std::uint64_t generation_of(const Memory& memory);
+/// The ids, never reused, of the driver's allocations under `memory`. With expandable segments
+/// there are many, and each may be replaced at its address. Empty for host memory.
+std::vector<std::uint64_t> backing_of(const Memory& memory);
 
 struct DmaBuf {
   os::Fd fd;  // Empty if the GPU or its driver cannot export one.

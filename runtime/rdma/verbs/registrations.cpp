@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <vector>
 
 #include "rdma/cuda/gpu.hpp"
 #include "rdma/process.hpp"
@@ -17,7 +18,7 @@ struct Cache {
   using Range = std::tuple<const Card*, std::uintptr_t, std::uint64_t, int>;  // With its access.
   struct Entry {
     std::shared_ptr<const Registration> registration;
-    std::uint64_t generation = 0;
+    std::vector<std::uint64_t> backing;
   };
 
   std::mutex mutex;
@@ -68,6 +69,11 @@ Owned<ibv_mr> register_anew(Cache& cache, const Card& card, const Memory& memory
                 std::format("{} cannot reach GPU memory ({}); use NVIDIA's open kernel modules, "
                             "which have dma-buf, or load nvidia-peermem",
                             card.name, describe_errno(code)));
+  // Linux refuses to pin for writing what it must write back to a file, and all of a DAX mapping.
+  if (code == EFAULT || code == EOPNOTSUPP)
+    throw Error(Cause::unsuitable,
+                std::format("{} cannot pin the memory ({}); if it is mapped from a file, copy it",
+                            card.name, describe_errno(code)));
   throw Error(Cause::failed,
               explain(std::format("register {} bytes with {}", memory.size, card.name), code));
 }
@@ -78,21 +84,21 @@ std::shared_ptr<const Registration> registration_of(const std::shared_ptr<const 
   int access = memory.writable ? IBV_ACCESS_LOCAL_WRITE : 0;
   if (lent) access |= IBV_ACCESS_REMOTE_READ | (memory.writable ? IBV_ACCESS_REMOTE_WRITE : 0);
   const Cache::Range range(card.get(), memory.address, memory.size, access);
-  const std::uint64_t generation = cuda::generation_of(memory);
+  const auto backing = cuda::backing_of(memory);
 
   auto& cache = per_process<Cache>();
   std::unique_lock lock(cache.mutex);
   memory.allocation->note_registered(forget);
   auto& ranges = cache.entries[memory.allocation.get()];  // It lasts as long as the allocation.
   if (const auto found = ranges.find(range);
-      found != ranges.end() && found->second.generation == generation)
+      found != ranges.end() && found->second.backing == backing)
     return found->second.registration;
   if (cache.count >= kMostCached) evict_idle(cache);
   lock.unlock();
   auto made =
       std::make_shared<const Registration>(card, register_anew(cache, *card, memory, access));
   lock.lock();
-  if (ranges.insert_or_assign(range, Cache::Entry{made, generation}).second) ++cache.count;
+  if (ranges.insert_or_assign(range, Cache::Entry{made, backing}).second) ++cache.count;
   return made;
 }
 }  // namespace viceroy::rdma::verbs

@@ -87,7 +87,7 @@ class Initiator : public Session {
     try {
       return memory.size > 0 ? verbs::registration_of(pair_.port().card, memory, false) : nullptr;
     } catch (const Error& error) {
-      if (error.cause() != Cause::unsuitable) throw;
+      if (error.cause() != Cause::unsuitable || !memory.on_gpu()) throw;
       return nullptr;
     }
   }

@@ -9,10 +9,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-// A block is mapped twice: first as the device's addresses, and right after them as its bytes.
+// A block is mapped twice: first as the device's addresses, and `shift` after them as its bytes.
 static struct Block {
   CUdeviceptr base;
-  size_t size;
+  size_t size, shift;
   int fd, pid;
 } blocks[256];
 static _Atomic int block_count;
@@ -41,19 +41,25 @@ static struct Block* block_at(CUdeviceptr address) {
 static CUdeviceptr map(int fd, size_t size) {
   char* base = mmap(NULL, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   mmap(base + size, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
-  blocks[block_count++] = (struct Block){(CUdeviceptr)base, size, fd, getpid()};
+  blocks[block_count++] = (struct Block){(CUdeviceptr)base, size, size, fd, getpid()};
   return (CUdeviceptr)base;
 }
 
 void* mock_bytes(CUdeviceptr address) {
   const struct Block* block = block_at(address);
-  return (void*)(address + (block ? block->size : 0));
+  return (void*)(address + (block ? block->shift : 0));
 }
 
 CUdeviceptr mock_allocate(size_t size) {
   const int fd = memfd_create("gpu", 0);
   size = (size + 65535) / 65536 * 65536;
   return ftruncate(fd, size) == 0 ? map(fd, size) : 0;
+}
+
+// As `cuMemMap` puts new memory at a given address. A card can reach it, as with nvidia-peermem.
+void mock_map_segment(void* address, size_t size) {
+  mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  blocks[block_count++] = (struct Block){(CUdeviceptr)address, size};
 }
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }

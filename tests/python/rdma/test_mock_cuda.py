@@ -1,6 +1,7 @@
 """Staging, CUDA IPC and the order of streams, against a stand-in for the driver."""
 
 import ctypes
+import mmap
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,11 @@ class Gpu:
         memory = (ctypes.c_char * len(data)).from_address(inside)
         ctypes.memmove(self._bytes(memory), data, len(data))
         return memory
+
+    def map_segment(self, memory, offset, data):
+        address = ctypes.addressof(memory) + offset
+        self._cuda.mock_map_segment(ctypes.c_void_p(address), ctypes.c_size_t(len(data)))
+        ctypes.memmove(address, data, len(data))
 
     def content(self, memory):
         if isinstance(memory, bytearray):
@@ -137,6 +143,22 @@ def test_gpu_memory_that_verbs_cannot_register_goes_another_way(pair):
     content, route = reader(read, owner(lend, b"staged"))
     assert (content, route.backend) == (b"staged", "tcp")
     assert "cannot reach GPU memory" in route.passed_over["verbs"]
+
+
+def test_verbs_registers_again_when_any_segment_under_a_tensor_is_replaced(pair):
+    segment = 1 << 16
+
+    def lend_two_segments(worker):
+        worker.memory = (ctypes.c_char * (2 * segment)).from_buffer(mmap.mmap(-1, 2 * segment))
+        for offset in (0, segment):
+            worker.gpu.map_segment(worker.memory, offset, b"a" * segment)
+        return rdma.RDMABuffer(worker.memory)
+
+    owner, reader = pair(rdma_backend="verbs")
+    buffer = owner(lend_two_segments)
+    assert reader(read, buffer)[0][segment - 1 :: segment] == b"aa"
+    owner(lambda worker: worker.gpu.map_segment(worker.memory, segment, b"b" * segment))
+    assert reader(read, buffer)[0][segment - 1 :: segment] == b"ab"
 
 
 def test_a_transfer_waits_for_the_streams_at_both_ends(pair):

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import os
 import re
 import resource
@@ -115,6 +116,17 @@ def test_a_card_that_fails_its_probe_is_passed_over_with_the_reason(tight, host_
     tight(limit_locked_memory, 0)
     with pytest.raises(rdma.RDMAError, match="verbs: at the owner, .* limit of 0 KiB is too low"):
         tight(host_memory.lend, 10).route().get()
+
+
+def test_memory_that_the_kernel_will_not_pin_is_passed_over_at_either_end():
+    # Every kernel refuses this as newer ones refuse a writable mapping of a file.
+    pages = (ctypes.c_char * mmap.PAGESIZE).from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+    assert ctypes.CDLL(None).mprotect(pages, mmap.PAGESIZE, mmap.PROT_READ) == 0
+    ordinary = bytearray(mmap.PAGESIZE)
+    with pytest.raises(rdma.RDMAError, match=r"verbs: at the owner, \w+ cannot pin the memory"):
+        rdma.RDMABuffer(pages).read_into(ordinary).get()
+    with pytest.raises(rdma.RDMAError, match=r"verbs: \w+ cannot pin the memory"):
+        rdma.RDMABuffer(ordinary).write_from(pages).get()
 
 
 @pytest.mark.skipif(not INTERFACE, reason="breaks the network, so runs only in soft_roce.py")
