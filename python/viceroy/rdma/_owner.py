@@ -12,7 +12,8 @@ from viceroy._native import rdma as native
 from viceroy._runtime import connection, instance
 from viceroy._runtime.targets import name_ranks
 from viceroy.rdma import _machine
-from viceroy.rdma._memory import Memory, Pinned
+from viceroy.rdma._memory import Memory
+from viceroy.rdma._pinning import Pinned
 
 type Endpoint = tuple[bytes, str, str, int]
 """A process's secret, its Unix socket, and the host and port of its TCP socket, if it has one."""
@@ -91,7 +92,7 @@ def _endpoint() -> Endpoint:
 
 def lend(memory: Memory) -> Handle:
     start_freeing()
-    endpoint, pinned, actor = _endpoint(), Pinned(memory), instance.here()
+    endpoint, pinned, actor = _endpoint(), Pinned(memory, lent=True), instance.here()
     own = actor.description
     if actor.mesh.kind == "actors":
         name = name_ranks(actor.name, [actor.rank.rank])

@@ -24,8 +24,9 @@ from viceroy._runtime.sources import PACKAGE
 from viceroy._runtime.waiting import Source
 from viceroy.rdma import _machine, _owner
 from viceroy.rdma._errors import RDMAError, RDMATcpFallbackWarning
-from viceroy.rdma._memory import Memory, Pinned
+from viceroy.rdma._memory import Memory
 from viceroy.rdma._owner import Handle
+from viceroy.rdma._pinning import Pinned
 from viceroy.views import format_bytes
 
 _SLICE = 0.1  # Seconds between looks at signals and the deadline.

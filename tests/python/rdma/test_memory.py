@@ -6,6 +6,7 @@ import mmap
 import pickle
 import threading
 import weakref
+from pathlib import Path
 
 import numpy
 import pytest
@@ -193,6 +194,21 @@ def test_a_shared_tensor_that_is_lent_cannot_be_resized_and_stays_shared():
         tensor.untyped_storage().resize_(0)
     assert tensor.is_shared() and tensor.share_memory_().data_ptr() == address
     assert read(buffer) == torch.ones(1 << 20).numpy().tobytes()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_mapped_tensor_that_is_shared_anew_leaves_its_buffer_the_old_pages(tmp_path, shared):
+    (file := tmp_path / "weights").write_bytes(bytes(8192))
+    tensor = torch.from_file(str(file), shared, 8192, dtype=torch.uint8)
+    buffer = RDMABuffer(tensor[5000:5004])
+    buffer.write_from(b"sent").get()
+    assert bytes(tensor[5000:5004]) == b"sent"
+    # As torch.multiprocessing does under the strategy "file_system", which leaves a helper running.
+    tensor.untyped_storage()._swap_data_ptr_(torch.UntypedStorage._new_using_fd_cpu(8192))
+    assert read(buffer) == b"sent"
+    buffer.drop().get()
+    del tensor
+    assert str(file) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_shared_tensor_cannot_be_resized_without_numpy_either(monkeypatch):
