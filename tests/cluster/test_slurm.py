@@ -30,6 +30,7 @@ from kernel_client import Kernel
 from viceroy.job import JobError, SlurmJob
 
 LOOPBACK = {"bind_to": "127.0.0.1", "monarch_port": 0}
+GPUS = "os.environ.get('CUDA_VISIBLE_DEVICES')"
 FLAGS = ["--launcher=slurm", "-o", "bind_to=127.0.0.1", "-o", "monarch_port=0"]
 
 
@@ -41,6 +42,19 @@ def queue():
     return slurm("squeue", "-h", "-o%i").split()
 
 
+@pytest.fixture
+def wrap(tmp_path):
+    """Puts a script in front of one of Slurm's commands, which is its `$real`."""
+
+    def put(name, script):
+        write(tmp_path / "bin" / name, f"#!/bin/sh\nreal={program(name)}\n{script}\n").chmod(0o755)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+        patch.setenv("SQUEUE_PARTITION", "closed")  # A user's taste must not hide the job.
+        yield put
+
+
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     munged, slurmctld, slurmd, _ = map(program, ("munged", "slurmctld", "slurmd", "sbatch"))
@@ -50,7 +64,7 @@ def cluster():
         folder, host, port = daemons.folder, socket.gethostname().partition(".")[0], free_port()
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
-        node = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000"
+        node = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000 Gres=gpu:a1:2"
         settings = f"""\
             ClusterName=test
             SlurmctldHost={host}(127.0.0.1)
@@ -64,6 +78,7 @@ def cluster():
             SlurmdParameters=config_overrides
             ProctrackType=proctrack/linuxproc
             SelectType=select/cons_tres
+            GresTypes=gpu
             SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
             MailProg=/bin/true
             ReturnToService=2
@@ -73,6 +88,8 @@ def cluster():
             PartitionName=closed Nodes=n[1-2] State=DOWN
         """
         patch.setenv("SLURM_CONF", str(write(folder / "slurm.conf", settings)))
+        gpus = (f"Name=gpu Type=a1 File=/dev/{name}\n" for name in ("null", "zero"))
+        write(folder / "gres.conf", "".join(gpus))
         files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         daemons.start(munged, "-Ff", *(f"--{k}={folder}/munge.{v}" for k, v in files.items()))
         daemons.until((folder / "munge.socket").exists)
@@ -99,6 +116,7 @@ def test_a_new_allocation_is_split_into_meshes_and_released(tmp_path, faults):
     state = job.state()
     node = "os.environ['SLURMD_NODENAME']"
     assert ask(state.a, node) + ask(state.b, node) == ["n1", "n2"]
+    assert ask(state.b, GPUS) == ["0,1"]  # They come with a whole node.
     assert slurm("squeue", "-h", "-o%i %l %k") == f"{job.job_id} 5:00 mine"
     assert commands_with_the_key() == []
     agents = ask(state.a, "os.getppid()") + ask(state.b, "os.getppid()")
@@ -186,19 +204,56 @@ def test_a_failure_has_slurms_reason_and_holds_nothing(options, told):
     until(lambda: not queue())
 
 
-def test_a_busy_scheduler_is_asked_again(tmp_path, monkeypatch):
-    script = f"""\
-        #!/bin/sh
-        mkdir {tmp_path}/failed 2>/dev/null || exec {program("squeue")} "$@"
-        echo "squeue: error: Socket timed out on send/recv operation" >&2
-        exit 1
-    """
-    write(tmp_path / "bin" / "squeue", script).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    monkeypatch.setenv("SQUEUE_PARTITION", "closed")
+def test_a_busy_scheduler_is_asked_again(tmp_path, wrap):
+    for name in ("squeue", "scontrol", "srun"):  # Each kind of question fails once.
+        script = f'mkdir {tmp_path}/failed-{name}"$2" 2>/dev/null || exec $real "$@"'
+        wrap(name, f"{script}\necho '{name}: error: Socket timed out on send/recv' >&2; exit 1")
     job = SlurmJob({"hosts": 1}, **LOOPBACK)
-    assert len(job.state().hosts) == 1 and (tmp_path / "failed").exists()
-    monkeypatch.delenv("SQUEUE_PARTITION")
+    assert len(job.state().hosts) == 1 and len(list(tmp_path.glob("failed-*"))) == 4
+    job.kill()
+
+
+def test_a_submission_whose_answer_is_lost_says_that_it_may_be_queued(wrap):
+    wrap("sbatch", "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1")
+    with pytest.raises(JobError, match="timed out.*\n.*may have queued the job"):
+        SlurmJob({"hosts": 1}).apply()
+
+
+def test_a_job_is_followed_on_the_cluster_that_sbatch_chose(wrap):
+    # A second cluster would need Slurm's database, so these stand for a default one with no jobs.
+    wrap("sbatch", 'echo "$($real "$@");far"')
+    for name in ("squeue", "scontrol", "srun", "scancel"):
+        script = 'test "$SLURM_CLUSTERS" = far || { echo "Invalid job id" >&2; exit 1; }'
+        heading = "echo CLUSTER: far" * (name == "squeue")  # Older ones print it despite -h.
+        wrap(name, f'{script}\n{heading}\nexec env -u SLURM_CLUSTERS $real "$@"')
+    job = SlurmJob({"hosts": 1}, **LOOPBACK)
+    assert len(job.state().hosts) == 1
+    job.kill()
+    listing = ("env", "SLURM_CLUSTERS=far", "SQUEUE_PARTITION=main", "squeue", "-h")
+    until(lambda: slurm(*listing) == "CLUSTER: far")
+
+
+@pytest.mark.parametrize(
+    ("request_", "seen"),
+    [("--gpus-per-task=1", "0,1"), ("--gpus=4", "0,1"), ("--gpus-per-node=1", "0")],
+)
+def test_agents_have_their_nodes_gpus_however_those_were_asked_for(request_, seen):
+    options = ["-N2", "--ntasks-per-node=2", request_, "--parsable", "-o/dev/null"]
+    number = slurm("sbatch", *options, "--wrap=sleep infinity")
+    job = SlurmJob.current({"hosts": 1}, job_id=number, **LOOPBACK)
+    assert ask(job.state().hosts, GPUS) == [seen]
+    job.kill()
+
+
+def test_the_last_task_of_an_array_is_not_taken_for_another():
+    script = "--wrap=test $SLURM_ARRAY_TASK_ID = 0 || sleep infinity"
+    number = slurm("sbatch", "--parsable", "-o/dev/null", "--array=0-1", script)
+    until(lambda: slurm("squeue", "-h", "-o%K %T") == "1 RUNNING")
+    SlurmJob.current(job_id=number)
+    with pytest.raises(JobError, match="has ended: COMPLETED"):
+        SlurmJob.current(job_id=f"{number}_0")
+    job = SlurmJob.current(job_id=f"{number}_1", **LOOPBACK)
+    assert ask(job.state().hosts, "os.environ['SLURM_JOB_ID']") == [number]
     job.kill()
 
 

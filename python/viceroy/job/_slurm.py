@@ -7,7 +7,6 @@ a shared filesystem nor a fixed port is needed, and the key is never stored by S
 import os
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,16 +16,10 @@ from viceroy.job import _holding
 from viceroy.job._holding import Held
 from viceroy.job._job import DEFAULT_JOB_PATH, FilePath, JobError, JobState, Unanswered, wait_for
 from viceroy.job._launcher import Launcher, Status, agent_arguments, ports_from, refuse_gateway
+from viceroy.job._slurm_commands import BUSY, Allocation, Slurm
 
 _BATCH = "VICEROY_SLURM_CLIENT"
 """Set for a client script, whose jobs use the allocation that it runs in."""
-_ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"),
-    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
-}
-# Other such variables describe the step that the controller is in, or what the user likes to see,
-# and Slurm's commands would take them for options.
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _STEP_OPTIONS = (
     *("--ntasks-per-node=1", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
     *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),  # One lost host is not the end of all.
@@ -34,35 +27,6 @@ _STEP_OPTIONS = (
 )
 _LABELLED = re.compile(rf"^ *(\d+): {_holding.READY.pattern}", re.MULTILINE)
 _TASK_ENDED = re.compile(r"^srun: error: .*: tasks? \d", re.MULTILINE)
-_PATIENCE = 120
-
-
-def _environment() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _KEPT or not name.startswith(("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"))
-        if name != "VICEROY_KEY"  # Slurm stores a job's environment.
-    }
-
-
-def _run(*command: str, stdin: str = "") -> str:
-    try:
-        done = subprocess.run(
-            command,
-            input=stdin,
-            env=_environment(),
-            capture_output=True,
-            text=True,
-            timeout=_PATIENCE,
-        )
-    except FileNotFoundError:
-        raise JobError(f"{command[0]} is not on PATH; is this a Slurm cluster?") from None
-    except subprocess.TimeoutExpired:
-        raise JobError(f"{command[0]} did not answer in {_PATIENCE} s") from None
-    if done.returncode != 0:
-        raise JobError(f"{command[0]} failed:{_holding.last_words(done.stderr)}")
-    return done.stdout
 
 
 class SlurmJob(Launcher):
@@ -74,6 +38,7 @@ class SlurmJob(Launcher):
 
     _poll_seconds = 5.0
     _restarts_agents = True
+    _slurm = Slurm()
 
     def __init__(
         self,
@@ -145,9 +110,9 @@ class SlurmJob(Launcher):
                 "this process is in no Slurm allocation: SLURM_JOB_ID is not set. Give a job_id, "
                 "or make a new allocation with SlurmJob(meshes)"
             )
-        state, _, nodes = _look_up(within)
-        if state in _ENDED or not nodes:
-            raise JobError(f"Slurm job {within} has ended: {state}")
+        allocation = cls._slurm.look_up(within)
+        if allocation.has_ended or not (nodes := allocation.nodes):
+            raise JobError(f"Slurm job {within} has ended: {allocation.state}")
         job = cls(
             meshes or {"hosts": nodes},
             python_exe,
@@ -195,28 +160,26 @@ class SlurmJob(Launcher):
         self._check_meshes()
         self._applied_as = None  # Its nodes are the script's, so it stands in for no other job.
         client = shlex.join([self._agent[0], "-m", "viceroy", "run", *shlex.split(client_script)])
-        self._job = self._sbatch(f"export {_BATCH}=1\nexec {client}", self._log_dir or Path.cwd())
+        self._sbatch(f"export {_BATCH}=1\nexec {client}", self._log_dir or Path.cwd())
 
     def _submit(self) -> None:
-        self._job, self._step_started = "", False
-        self._job = self._within or self._sbatch("exec sleep infinity", self._log_dir)
+        self._job, self._step_started = self._within or "", False
+        if not self._within:
+            self._sbatch("exec sleep infinity", self._log_dir)
 
-    def _sbatch(self, script: str, logs: Path | None) -> str:
+    def _sbatch(self, script: str, logs: Path | None) -> None:
         if logs is not None:
             logs.mkdir(parents=True, exist_ok=True)
         output = os.devnull if logs is None else f"{str(logs).replace('%', '%%')}/slurm-%j.out"
         options = {"nodes": self._size, "output": output, **self._options}
-        answer = _run(
-            *("sbatch", "--parsable", "--no-requeue", "--no-kill"),
+        arguments = [
+            *("--no-requeue", "--no-kill"),
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
             *["--exclusive"] * self._exclusive,
             *self._slurm_args,
-            stdin=f"#!/bin/sh\n{script}\n",
-        )
-        # A site's wrapper may print more.
-        if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
-            raise JobError(f"sbatch gave no job id:{_holding.last_words(answer)}")
-        return found[1]
+        ]
+        self._job, cluster = Slurm().submit(arguments, f"#!/bin/sh\n{script}\n")
+        self._slurm = Slurm(cluster)
 
     def _step(self) -> Held:
         log = self._log_dir and self._log_dir / f"slurm-{self._job}-agents.out"
@@ -236,58 +199,45 @@ class SlurmJob(Launcher):
     def _poll(self) -> Status:
         addresses: list[str | None] = [None] * self._size
         if not self._step_started:
-            state, reason = self._check_allocation()
-            if state != "RUNNING":
-                return Status(addresses, f"{state} ({reason})")
-            self._start_step()
+            allocation = self._check_allocation()
+            if allocation.state != "RUNNING":
+                return Status(addresses, f"{allocation.state} ({allocation.reason})")
+            self._start_step(allocation.number)
         output, running = self._step().read()
         for task, address in _LABELLED.findall(output):
             addresses[int(task)] = address
         if not running or _TASK_ENDED.search(output):
             self._check_allocation()
+            if not running and not any(addresses) and BUSY.search(output):
+                self._step_started = False
+                raise Unanswered(output)
             raise JobError(f"the agents of {self._name()} failed:{_holding.last_words(output)}")
         notes = re.findall(r"^srun: .*", output, re.MULTILINE)
         return Status(addresses, notes[-1] if notes else "RUNNING; the agents are starting")
 
-    def _check_allocation(self) -> tuple[str, str]:
-        state, reason, _ = _look_up(self._job)
-        if state in _ENDED:
-            why = f" ({reason})" * (reason != "None")
-            raise JobError(f"{self._name()} has ended: {state}{why}")
-        return state, reason
+    def _check_allocation(self) -> Allocation:
+        allocation = self._slurm.look_up(self._job)
+        if allocation.has_ended:
+            why = f" ({allocation.reason})" * (allocation.reason != "None")
+            raise JobError(f"{self._name()} has ended: {allocation.state}{why}")
+        return allocation
 
-    def _start_step(self) -> None:
+    def _start_step(self, job: str) -> None:
         name = f"viceroy-{self.apply_id}"
-        for line in _run("squeue", "-h", "--steps", f"--jobs={self._job}", "-o%i %j").splitlines():
-            if line.endswith(f" {name}"):
-                _run("scancel", "--signal=KILL", line.split()[0])
-        sizes = (f"--nodes={self._size}", f"--ntasks={self._size}")
-        srun = ["srun", f"--jobid={self._job}", f"--job-name={name}", *sizes, *_STEP_OPTIONS]
+        self._slurm.kill_steps(job, name)
+        sizes = (f"--nodes={self._size}", f"--ntasks={self._size}", *self._slurm.gpu_options(job))
+        srun = ["srun", f"--jobid={job}", f"--job-name={name}", *sizes, *_STEP_OPTIONS]
         # Agents exit well only when they are shut down, and the nodes are then of no more use.
         release = "" if self._within else f" && scancel {self._job}"
         self._step().start(
-            ["sh", "-c", f'"$@"{release}', "sh", *srun, *self._agent], _environment()
+            ["sh", "-c", f'"$@"{release}', "sh", *srun, *self._agent], self._slurm.environment()
         )
         self._step_started = True
 
     def _is_alive(self) -> bool:
-        return _look_up(self._job)[0] not in _ENDED
+        return not self._slurm.look_up(self._job).has_ended
 
     def _release(self) -> None:
         _holding.release(self.apply_id, [self._step()])
         if self._job and not self._within and self._is_alive():
-            _run("scancel", "--quiet", self._job)
-
-
-def _look_up(job: str) -> tuple[str, str, int]:
-    """Its state, the reason for that, and its number of nodes."""
-    try:
-        line = _run("squeue", "-h", "--all", "--states=all", f"--jobs={job}", "-o%T|%D|%r").strip()
-    except JobError as error:
-        if "Invalid job id" not in str(error):
-            raise Unanswered(str(error)) from None
-        line = ""
-    if not line:
-        return "COMPLETED", "Slurm no longer knows it", 0
-    state, nodes, reason = line.splitlines()[0].split("|", 2)
-    return state, reason, int(nodes.partition("-")[0])
+            self._slurm.cancel(self._job)
