@@ -2,6 +2,7 @@
 starts each pod's command here, with its environment, and reports on it as a kubelet does."""
 
 import base64
+import http.server
 import json
 import os
 import subprocess
@@ -71,7 +72,8 @@ class Kubelet(threading.Thread):
             if code := process.poll():
                 log = self.daemons.log_of(process)
                 ended = {"exitCode": code, "reason": "Error", "message": log}
-                self.report(pod, {"terminated": ended}, phase="Failed")
+                phase = "Running" if pod.spec.containers[1:] else "Failed"
+                self.report(pod, {"terminated": ended}, phase=phase)
             elif is_listening(port, address):
                 ready = [{"type": "Ready", "status": "True"}]
                 self.report(pod, {"running": {}}, phase="Running", podIP=address, conditions=ready)
@@ -211,6 +213,67 @@ def test_a_failure_has_the_clusters_reason_and_leaves_nothing(cluster, options, 
     with pytest.raises(JobError, match=told):
         job_on(cluster, **{"image_spec": ImageSpec("i")} | options).state(None)
     assert nothing_is_left(cluster)
+
+
+def test_a_sidecar_does_not_hide_the_end_of_an_agent(cluster):
+    pods = template("false")
+    pods.spec.containers.append(kubernetes.client.V1Container(name="proxy", image="i"))
+    job = job_on(cluster, pod_template=pods)
+    job.apply()
+    until(lambda: not job.can_run(job))
+    with pytest.raises(JobError, match=r"Error \(exit code 1\)"):
+        job._state()
+    job.kill()
+    assert nothing_is_left(cluster)
+
+
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    """A server that gives each status put in `answers`, then 200. kubectl's settings name it."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            server.asked.append(f"{self.command} {self.path.split('/')[5].partition('?')[0]}")
+            self.send_response_only(server.answers.pop(0) if server.answers else 200)
+            self.end_headers()
+            self.wfile.write(b'{"metadata": {"uid": "u"}}')
+
+        do_POST = do_DELETE = answer
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.asked, server.answers = [], []
+        settings = {
+            "clusters": [
+                {"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}
+            ],
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "current-context": "c",
+        }
+        monkeypatch.setenv("KUBECONFIG", str(write(tmp_path / "config", json.dumps(settings))))
+        # As in a pod that was not given its service account.
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        absent = str(tmp_path / "token")
+        monkeypatch.setattr(kubernetes.config.incluster_config, "SERVICE_TOKEN_FILENAME", absent)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        server.job = KubernetesJob("default")
+        server.job.add_mesh("hosts", 1, image_spec=ImageSpec("i"))
+        yield server
+        server.shutdown()
+
+
+def test_a_conflict_over_a_quota_and_throttling_are_waited_out(scripted):
+    scripted.answers += [201, 409, 429]
+    scripted.job.apply()
+    scripted.job.kill()
+    assert scripted.asked == ["POST secrets", *["POST pods"] * 3, "DELETE pods", "DELETE secrets"]
+
+
+def test_a_secret_whose_making_timed_out_is_deleted(scripted):
+    scripted.answers += [504]
+    with pytest.raises(JobError, match="504"):
+        scripted.job.apply()
+    assert scripted.asked == ["POST secrets", "DELETE pods", "DELETE secrets"]
 
 
 def test_the_scheduler_says_why_a_pod_waits(cluster):

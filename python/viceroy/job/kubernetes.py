@@ -150,11 +150,24 @@ class KubernetesJob(Launcher):
         """Gives `ask(method, *args)`, for methods of `CoreV1Api`. Its answers are plain JSON."""
         kubernetes, urllib3 = _kubernetes(), importlib.import_module("urllib3")
         settings = kubernetes.client.Configuration()
+        # 409 is how a namespace's quota refuses a pod when another was counted at the same moment.
+        settings.retries = urllib3.Retry(
+            total=7,
+            connect=3,
+            read=3,
+            other=0,
+            allowed_methods=None,
+            status_forcelist=(409, 429),
+            backoff_factor=0.1,
+            raise_on_status=False,
+        )
+        # A pod need not be given its service account, and JupyterHub's are not.
+        has_account = os.path.exists(kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME)
         try:
-            if self._kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            if self._kubeconfig is None and has_account and "KUBERNETES_SERVICE_HOST" in os.environ:
                 kubernetes.config.load_incluster_config(settings)
             else:
-                path = self._kubeconfig and self._kubeconfig.path
+                path = self._kubeconfig.path if self._kubeconfig else os.environ.get("KUBECONFIG")
                 kubernetes.config.load_kube_config(path, client_configuration=settings)
             with kubernetes.client.ApiClient(settings) as client:
                 core = kubernetes.client.CoreV1Api(client)
@@ -172,8 +185,8 @@ class KubernetesJob(Launcher):
             raise Unanswered(f"cannot reach Kubernetes: {error}") from None
 
     def _submit(self) -> None:
-        self._has_objects = False
         made = {name: mesh for name, mesh in self._pods.items() if mesh.template}
+        self._has_objects = bool(made)  # A request may take effect though its answer is lost.
         if not made:
             return
         with self._api() as ask:
@@ -182,7 +195,6 @@ class KubernetesJob(Launcher):
                 "stringData": {"key": cluster_key.read()},
             }
             uid = ask("create_namespaced_secret", body=secret)["metadata"]["uid"]
-            self._has_objects = True
             owner = {"apiVersion": "v1", "kind": "Secret", "name": self._secret, "uid": uid}
             for name, mesh in made.items():
                 for rank in range(mesh.size):
@@ -248,8 +260,11 @@ class KubernetesJob(Launcher):
     def _is_alive(self) -> bool:
         with self._api() as ask:
             made = [mesh for mesh in self._pods.values() if mesh.template]
-            pods = [pod for mesh in made for pod in self._ranked_pods(ask, mesh)]
-        return all(pod and pod["status"]["phase"] in ("Pending", "Running") for pod in pods)
+            return all(
+                pod and _may_serve(pod, mesh)
+                for mesh in made
+                for pod in self._ranked_pods(ask, mesh)
+            )
 
     def _leave(self, name: str, hosts: HostMesh) -> None:
         """Pods that something else made keep their agents."""
@@ -281,6 +296,21 @@ def _template_of(image: ImageSpec) -> Json:
     return {"spec": {"containers": [container], "volumes": [volume]}}
 
 
+def _ended_containers(pod: Json) -> dict[str, Json]:
+    """Those that will not run again. While a sidecar runs, their pod's phase does not show it."""
+    return {
+        each["name"]: each["state"]["terminated"]
+        for each in pod["status"].get("containerStatuses", [])
+        if "terminated" in each.get("state", {}) and pod["spec"]["restartPolicy"] == "Never"
+    }
+
+
+def _may_serve(pod: Json, mesh: _Mesh) -> bool:
+    assert mesh.template is not None
+    agent = mesh.template["spec"]["containers"][0]["name"]
+    return pod["status"]["phase"] in ("Pending", "Running") and agent not in _ended_containers(pod)
+
+
 def _why_not_ready(pod: Json) -> str:
     """Empty if it is. Raises `JobError` if it never will be."""
     status, name = pod["status"], f"pod {pod['metadata']['name']}"
@@ -296,6 +326,8 @@ def _why_not_ready(pod: Json) -> str:
     ends = [each["terminated"] for each in states if each.get("terminated", {}).get("exitCode")]
     if status["phase"] in ("Failed", "Succeeded"):
         raise JobError(told(status if status.get("reason") or not ends else ends[0]))
+    if ended := _ended_containers(pod):
+        raise JobError("\n".join(map(told, ended.values())))
     if hopeless := [each for each in waits if each.get("reason") in _HOPELESS]:
         raise JobError("\n".join(map(told, [hopeless[0], *ends[:1]])))
     conditions = {each["type"]: each for each in status.get("conditions", [])}
