@@ -276,6 +276,14 @@ def test_a_secret_whose_making_timed_out_is_deleted(scripted):
     assert scripted.asked == ["POST secrets", "DELETE pods", "DELETE secrets"]
 
 
+def test_a_kubeconfig_that_names_no_cluster_is_not_waited_for(tmp_path):
+    job = KubernetesJob("default", 5, KubeConfig.from_path(tmp_path / "config"))
+    write(tmp_path / "config", "kind: Config\n")
+    job.add_mesh("my_hosts", 2, label_selector="app=mine")
+    with pytest.raises(JobError, match="^cannot reach Kubernetes: Invalid kube-config"):
+        job.state(None)
+
+
 def test_the_scheduler_says_why_a_pod_waits(cluster):
     job = job_on(cluster, timeout=0, image_spec=ImageSpec("i", {"nvidia.com/gpu": 8}))
     job.apply()

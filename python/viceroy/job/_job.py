@@ -29,6 +29,10 @@ class Unanswered(JobError):
     """The scheduler or the hosts could not be asked, so the job may well be healthy."""
 
 
+class Misconfigured(Unanswered):
+    """It is this machine's settings that are at fault, so asking again will not help."""
+
+
 def wait_for(future: Future[Any]) -> None:
     """Without the warning of `get` in async code, from which a job's methods may be called."""
     if error := future.exception():

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 from viceroy import views
 from viceroy._runtime import addresses, connection
 from viceroy.actor import HostMesh, SupervisionError, attach_to_workers
-from viceroy.job._job import JobError, JobState, JobTrait, Unanswered, wait_for
+from viceroy.job._job import JobError, JobState, JobTrait, Misconfigured, Unanswered, wait_for
 from viceroy.views import progress
 
 _PORTS_TRIED = 100
@@ -172,7 +172,7 @@ class Launcher(JobTrait):
             try:
                 status, heard = self._poll(), wait.seconds
             except Unanswered as error:  # A busy scheduler must not cost the place in its queue.
-                if wait.seconds > heard + _LONGEST_SILENCE:
+                if isinstance(error, Misconfigured) or wait.seconds > heard + _LONGEST_SILENCE:
                     raise
                 status = Status([None] * self._size, str(error).splitlines()[0])
             if all(status.addresses):

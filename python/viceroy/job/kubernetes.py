@@ -14,7 +14,7 @@ from viceroy._runtime import cluster_key
 from viceroy._runtime.addresses import bracketed
 from viceroy.actor import HostMesh
 from viceroy.job import _holding
-from viceroy.job._job import FilePath, JobError, Unanswered, wait_for
+from viceroy.job._job import FilePath, JobError, Misconfigured, Unanswered, wait_for
 from viceroy.job._launcher import Launcher, Status, refuse_gateway
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
@@ -181,7 +181,9 @@ class KubernetesJob(Launcher):
         except kubernetes.client.ApiException as refusal:
             kind = Unanswered if refusal.status in (429, 500, 502, 503, 504) else JobError
             raise kind(f"Kubernetes refuses: {_message_of(refusal)}") from None
-        except (kubernetes.config.ConfigException, urllib3.exceptions.HTTPError) as error:
+        except kubernetes.config.ConfigException as error:
+            raise Misconfigured(f"cannot reach Kubernetes: {error}") from None
+        except urllib3.exceptions.HTTPError as error:
             raise Unanswered(f"cannot reach Kubernetes: {error}") from None
 
     def _submit(self) -> None:
