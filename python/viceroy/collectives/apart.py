@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from viceroy._runtime import connection
-from viceroy.collectives import events, groups, watchdog
+from viceroy.collectives import events, forming, groups, watchdog
 from viceroy.collectives.events import Group, known_groups
 
 _TO_CONNECT = timedelta(minutes=2)  # To a store that is open already.
@@ -19,7 +19,7 @@ _TO_CONNECT = timedelta(minutes=2)  # To a store that is open already.
 
 def announce(world: Group) -> None:
     """Tells the subscribers of a world, whose ranks later groups count in. Nobody waits."""
-    groups._announced(world, lambda: None)
+    forming.announced(world, lambda: None)
 
 
 def form(group: Group, host: str, port: int, key: str) -> Any:
@@ -31,14 +31,14 @@ def form(group: Group, host: str, port: int, key: str) -> Any:
 
     def connect() -> Any:
         store = dist.PrefixStore(key, dist.TCPStore(host, port, timeout=_TO_CONNECT))
-        store.set_timeout(groups._LONG)
+        store.set_timeout(forming.LONG)
         made, kinds = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType
         gloo = _gloo(dist.PrefixStore("cpu", store), rank, size)
         gloo.barrier().wait()  # Then no member needs the store to finish.
         made._set_default_backend(kinds.GLOO)
         made._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
         if group.uses_nccl:
-            nccl = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), rank, size, groups._LONG)
+            nccl = dist.ProcessGroupNCCL(dist.PrefixStore("cuda", store), rank, size, forming.LONG)
             made._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
             made._enable_collectives_timing()
         return made
@@ -46,7 +46,7 @@ def form(group: Group, host: str, port: int, key: str) -> Any:
     def make() -> Any:
         if events.server or group.fault:  # No operator gets as far as a backend.
             return dist.ProcessGroup(dist.HashStore(), rank, size)
-        return groups._within_timeout(group, groups._on_this_device(connect))
+        return forming.within_timeout(group, forming.on_this_device(connect))
 
     if not events.server:
         group.timeout = default_pg_timeout.total_seconds()
@@ -63,9 +63,9 @@ def _gloo(store: Any, rank: int, size: int) -> Any:
     """By itself it listens at the address of the machine's name, which is often the loopback's."""
     gloo = dist.ProcessGroupGloo
     if "GLOO_SOCKET_IFNAME" in os.environ:
-        return gloo(store, rank, size, groups._LONG)
+        return gloo(store, rank, size, forming.LONG)
     options = gloo._Options()
-    options._timeout = groups._LONG
+    options._timeout = forming.LONG
     options._devices = [gloo.create_device(hostname=connection.current().host_address())]
     return gloo(store, rank, size, options)
 

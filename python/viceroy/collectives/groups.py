@@ -7,7 +7,6 @@ it does not matter how or when the program imported them.
 import functools
 import inspect
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -17,12 +16,9 @@ from urllib.parse import parse_qsl, urlsplit
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from viceroy.collectives import events
+from viceroy.collectives import events, forming
 from viceroy.collectives.events import Group, Rendezvous, known_groups
-from viceroy.debug import pauses
 
-# TCPStore polls with an int of milliseconds, which overflows at 24 days.
-_LONG = timedelta(days=20)
 # Those whose operations the watchdog can end. Others keep their own timeouts.
 _ENFORCED = {"gloo", "nccl"}
 
@@ -67,13 +63,14 @@ def _rendezvous(
         if events.server:
             store, found = dist.HashStore(), events.server.rendezvous(meeting)
         else:
-            store, *found = _within_timeout(
-                meeting, lambda: next(_torch_rendezvous(url, rank, world_size, timeout=_LONG))
+            store, *found = forming.within_timeout(
+                meeting,
+                lambda: next(_torch_rendezvous(url, rank, world_size, timeout=forming.LONG)),
             )
         meeting.rank, meeting.size = found
         return store
 
-    store = _announced(meeting, meet)
+    store = forming.announced(meeting, meet)
     yield store, meeting.rank, meeting.size
 
 
@@ -100,14 +97,14 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             return _make_without_peers(given)
         if not enforced:
             return _torch_new_group(**given)
-        make_long = functools.partial(_torch_new_group, **{**given, "timeout": _LONG})
+        make_long = functools.partial(_torch_new_group, **{**given, "timeout": forming.LONG})
         if not group.uses_nccl:
-            return _within_timeout(group, make_long)
+            return forming.within_timeout(group, make_long)
         # NCCL finds its peers through the store within the first collective, which is watched.
-        given["store"].set_timeout(_LONG)
-        return _within_timeout(group, _on_this_device(make_long))
+        given["store"].set_timeout(forming.LONG)
+        return forming.within_timeout(group, forming.on_this_device(make_long))
 
-    made, store = _announced(group, make)
+    made, store = forming.announced(group, make)
     if isinstance(made, dist.ProcessGroup):
         group.process_group = weakref.ref(made)
         known_groups.setdefault(made, group)
@@ -119,7 +116,7 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
 def make_directly[T](group: Group, make: Callable[[], T]) -> T:
     """For a process group that is built from a backend, without `init_process_group`."""
     _hook_operators()
-    made = _announced(group, make)
+    made = forming.announced(group, make)
     group.process_group = weakref.ref(made)
     known_groups[made] = group
     return made
@@ -149,67 +146,3 @@ def _address_of(store: Any) -> str:
     if isinstance(store, dist.TCPStore):
         return f"{store.host}:{store.port}"
     return store.path if isinstance(store, dist.FileStore) else ""
-
-
-def _on_this_device[T](function: Callable[[], T]) -> Callable[[], T]:
-    """The current device belongs to a thread, and `function` is to run on another."""
-    import torch.cuda
-
-    if not torch.cuda.is_initialized():
-        return function
-    device = torch.cuda.current_device()
-
-    def run() -> T:
-        torch.cuda.set_device(device)
-        return function()
-
-    return run
-
-
-def _announced[T](what: Rendezvous | Group, form: Callable[[], T]) -> T:
-    for subscriber in events.subscribers:
-        subscriber.forming(what)
-    error = None
-    try:
-        return form()
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        for subscriber in events.subscribers:
-            subscriber.formed(what, error)
-
-
-def _within_timeout[T](what: Rendezvous | Group, wait: Callable[[], T]) -> T:
-    """Nothing interrupts a wait in a store, so it gets a thread, which may be abandoned."""
-    values: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            values.append(wait())
-        except BaseException as error:
-            errors.append(error)
-
-    assert what.timeout is not None
-    deadline = pauses.clock() + what.timeout
-    thread = threading.Thread(target=run, name="viceroy-rendezvous", daemon=True)
-    thread.start()
-    while thread.is_alive() and pauses.clock() < deadline:
-        if isinstance(what, Group) and what.fault:
-            raise dist.DistError(what.fault)
-        thread.join(0.1)
-    if thread.is_alive():
-        for subscriber in events.subscribers:
-            subscriber.expiring(what)
-    if values:
-        return values[0]
-    if errors:
-        raise errors.pop()
-    if isinstance(what, Group) and what.address is None:
-        peers = f"of the group {list(what.ranks)}"
-    else:
-        peers = f"at {what.address}"
-    raise dist.DistStoreError(
-        f"Timed out after {what.timeout:g} seconds waiting for the other ranks {peers}"
-    )
