@@ -134,8 +134,12 @@ class Client:
                 )
         restarts = sum(_proc_mesh.restarts[each] for each in {p.mesh._target.id for p in places})
         procs, rank = places[0].mesh._target, places[0].layout.offset
-        # A store from before the other mesh's hosts were attached may be out of their reach.
-        key = (procs.id, rank, _proc_mesh.restarts[procs.id], places[-1].layout.workers)
+        key: tuple[int, ...] = (procs.id, rank, _proc_mesh.restarts[procs.id])
+        # A store from before other hosts were attached is out of their reach. Traces hold each
+        # opening as an input, so there must be no more of them than that calls for.
+        is_local = key in self._stores and self._stores[key][0] == "127.0.0.1"
+        if is_local and _hosts_of(places[-1].mesh._target) != _hosts_of(procs):
+            key += (places[-1].layout.workers,)
         if key not in self._stores:
             self._stores[key] = _open_store(procs.select([rank]))
         return Meeting(*self._stores[key], restarts)
@@ -222,6 +226,10 @@ class Client:
         self._due = False
         if not self.holds:
             self.flush()
+
+
+def _hosts_of(procs: Target) -> set[int]:
+    return {host for host, _, _ in procs.route.spans()}
 
 
 @recorded

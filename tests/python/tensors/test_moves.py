@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import viceroy
 from viceroy import inspect
+from viceroy.tensor import _client
 
 ROWS = [torch.arange(6.0).view(2, 3) + 10 * rank for rank in range(4)]
 
@@ -99,6 +102,15 @@ def test_to_another_proc_mesh(x, shards, spawn_procs):
     there = x.slice_mesh(hosts=1).to_mesh(other) + 1
     torch.testing.assert_close(shards(there), [each + 1 for each in ROWS[2:]])
     torch.testing.assert_close(shards(there.to_mesh(x.mesh)), [each + 1 for each in ROWS[2:] * 2])
+
+
+def test_a_mesh_on_the_same_host_needs_no_store_of_its_own(x, shards, spawn_procs):
+    """Opening one is an input in a driving actor's trace, and released traces hold just these."""
+    x.reduce("gpus")
+    with mock.patch.object(_client, "_open_store", wraps=_client._open_store) as opening:
+        there = x.to_mesh(spawn_procs({"hosts": 2, "gpus": 2}))
+    torch.testing.assert_close(shards(there), list(ROWS))
+    opening.assert_not_called()
 
 
 def test_gradient_of_a_broadcast(x, shards):
