@@ -1,5 +1,6 @@
 """Where running controllers keep their sockets and files."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -28,7 +29,8 @@ class ControllerInfo:
 def base() -> Path:
     """Not under TMPDIR, which a scheduler sets for a job but not for its user's terminal."""
     path = Path(os.environ.get("VICEROY_RUNTIME_DIR") or f"/tmp/viceroy-{os.getuid()}").absolute()
-    path.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # What is there is judged below.
+        path.mkdir(0o700, parents=True)
     status = path.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
         raise PermissionError(
@@ -69,7 +71,9 @@ def controllers() -> list[ControllerInfo]:
     """This user's running controllers. Also clears up after those whose agents were killed."""
     found = []
     for directory in base().glob("[0-9]*-*"):
-        pid = int(directory.name.partition("-")[0])
+        if not (number := directory.name.partition("-")[0]).isdecimal():
+            continue
+        pid = int(number)
         try:
             os.close(connect(directory))
             command = os.fsdecode((directory / "command").read_bytes())
@@ -77,8 +81,8 @@ def controllers() -> list[ControllerInfo]:
         except ConnectionRefusedError:
             if not Path(f"/proc/{pid}").exists():
                 shutil.rmtree(directory, ignore_errors=True)
-        except FileNotFoundError:
-            continue  # It is starting or ending.
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # It is starting or ending, or is not Viceroy's.
     return sorted(found, key=lambda controller: controller.pid)
 
 
