@@ -95,6 +95,8 @@ def run(
 
 
 def carry_out(plan: Plan, find_nan: bool, timeout: float | None) -> Result:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds from 0, not {timeout}")
     if plan.is_snapshot:
         return manifest.snapshot(plan.manifest)
     with tempfile.TemporaryDirectory(prefix="viceroy-replay-") as scratch:
