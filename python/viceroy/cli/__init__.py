@@ -4,15 +4,32 @@
 import importlib
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
+
+import viceroy
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"viceroy {viceroy.__version__}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run, inspect and debug programs on meshes of processes."""
 
 
 def main() -> None:
     app = typer.Typer(
         no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, name="viceroy"
     )
-    app.callback(help="Run, inspect and debug programs on meshes of processes.")(lambda: None)
+    app.callback()(_before_any_command)
     modules = {
         found.name.rstrip("_"): found.name
         for found in pkgutil.iter_modules(__path__)

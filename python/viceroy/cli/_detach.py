@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from viceroy._runtime import places
+
 _WATCHED_FOR = 10.0
 _WATCHED_ONCE_LISTED = 2.0
 
@@ -18,6 +20,10 @@ def detach(program: list[str], output: str | None) -> None:
 
     The caller itself exits once the job can be attached to, or has ended. Between the two stays a
     process that notes the job's end in its output, which the job could not do after SIGKILL."""
+    try:
+        places.base()  # Without it, nothing could find the job.
+    except OSError as error:
+        sys.exit(f"viceroy: {error}")
     name = program[1] if program[0] == "-m" else Path(program[0]).stem
     path = Path(output or f"{name}-{time.strftime('%Y%m%d-%H%M%S')}.log").absolute()
     try:
@@ -58,8 +64,6 @@ def _outlive(job: int, report: int) -> NoReturn:
 
 
 def _announce(news: int, log: Path, earlier: int) -> int:
-    from viceroy._runtime import places
-
     job = int.from_bytes(os.read(news, 4))
     deadline = time.monotonic() + _WATCHED_FOR
     with contextlib.suppress(KeyboardInterrupt):

@@ -19,24 +19,25 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @contextlib.contextmanager
-def joined(controller: int | None) -> Iterator[None]:
-    """Acts as a guest of the controller. Bad input, or its going away, ends the command."""
-    from viceroy._runtime import connection
-
+def refusals() -> Iterator[None]:
+    """Bad input, an unusable folder or a controller's going away ends the command, in one line."""
     try:
-        connection.join(controller)
         yield
     except BrokenPipeError:
         raise
-    except (
-        connection.NoController,
-        LookupError,
-        ValueError,
-        ConnectionError,
-        TimeoutError,
-    ) as error:
+    except (LookupError, ValueError, OSError) as error:
         typer.echo(f"viceroy: {error}", err=True)
         raise typer.Exit(2) from None
+
+
+@contextlib.contextmanager
+def joined(controller: int | None) -> Iterator[None]:
+    """Acts as a guest of the controller."""
+    from viceroy._runtime import connection
+
+    with refusals():
+        connection.join(controller)
+        yield
 
 
 def show(report: views.Report, as_json: bool) -> None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from viceroy.cli._reporting import AsJson, Controller, joined, show
+from viceroy.cli._reporting import AsJson, Controller, joined, refusals, show
 
 
 def command(
@@ -18,7 +18,8 @@ def command(
     from viceroy._runtime import connection
     from viceroy.debug import listing
 
-    running = connection.controllers()
+    with refusals():
+        running = connection.controllers()
     if controllers or controller is None and len(running) > 1:
         if as_json:
             typer.echo(json.dumps([{"pid": each.pid, "command": each.command} for each in running]))

@@ -29,7 +29,10 @@ def command(context: typer.Context) -> None:
         if options.is_torchrun:
             from viceroy.spmd import _torchrun
 
-            sys.exit(_torchrun.launch(options))
+            try:
+                sys.exit(_torchrun.launch(options))
+            except OSError as error:  # Not the script's, which runs in the ranks.
+                sys.exit(f"viceroy: {error}")
         script.run(options.program)
     except SystemExit:
         raise

@@ -10,7 +10,9 @@ from viceroy.cli._reporting import AsJson, Controller, Words, joined, show
 
 def command(
     target: Words = None,
-    interval: Annotated[float, typer.Option("--interval", "-i", metavar="SECONDS")] = 1,
+    interval: Annotated[
+        float, typer.Option("--interval", "-i", metavar="SECONDS", help="Time between readings.")
+    ] = 1,
     once: Annotated[bool, typer.Option("--once", help="Print one reading, as to a pipe.")] = False,
     controller: Controller = None,
     as_json: AsJson = False,
