@@ -224,7 +224,8 @@ class Client:
 
     def flush_unless_held(self) -> None:
         self._due = False
-        if not self.holds:
+        # With no connection, as when the program exits, sending would start another agent.
+        if not self.holds and connection.active():
             self.flush()
 
 
@@ -261,8 +262,7 @@ def _send_when_due() -> None:
     while True:
         client = _waiting.get()
         time.sleep(_LINGER)
-        if connection.active():  # Or sending would start another agent, as the program exits.
-            hooks.guarded(client.flush_unless_held)
+        hooks.guarded(client.flush_unless_held)
         del client
 
 

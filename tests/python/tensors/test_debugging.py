@@ -168,3 +168,27 @@ with procs.activate():
         assert kernel.run("viceroy.inspect(kept + 1)").result == "tensor([2.])"
         kernel.run("procs.activate()")
         assert kernel.run("torch.ones(2)").result.startswith("Tensor(float32[2] on procs")
+
+
+def test_commands_still_go_out_after_a_tensor_has_outlived_its_controller(run_script):
+    done = run_script("""
+        import threading, torch, viceroy
+        from viceroy._runtime import connection
+        from viceroy.actor import Channel, shutdown_context, this_host
+
+        old = this_host().spawn_procs().rank_tensor(())
+        viceroy.inspect(old)
+        shutdown_context().get()
+
+        looked, active = threading.Event(), connection.active
+        connection.active = lambda: looked.set()  # By the sender, once the tensor is freed.
+        del old
+        assert looked.wait(60)
+        connection.active = active
+
+        port, told = Channel.open()
+        tell = viceroy.remote(lambda t: port.send("ran") or t, propagate=lambda t: t)
+        tell(this_host().spawn_procs().rank_tensor(()) + 1)
+        print(told.recv().get(60))
+    """)
+    assert done.stdout == "ran\n", done.stderr
