@@ -40,7 +40,7 @@ Agent::Agent(Settings settings)
       python_(std::move(settings.python)),
       name_(std::move(settings.name)),
       procs_(loop_, arrivals_, directory_, name_,
-             {[this](Message message) { send(std::move(message)); },
+             {[this](Message message) { send(std::move(message)); }, [this] { handle_arrivals(); },
               [this](Proc& proc) { proc_ended(proc); }}),
       cluster_(loop_, arrivals_, settings.terms,
                {[this](wire::HostId lost, const std::string& why) { host_lost(lost, why); },
@@ -102,10 +102,12 @@ void Agent::accept_guest() {
       if (std::erase_if(strangers_, [peer](const auto& each) { return each.get() == peer; }) > 0)
         return;
       const Address address = *peer->address();
+      handle_arrivals();
       Proc& guest = *procs_.find(address);
       guest.stop_reason = guest.fate = "it disconnected";
       proc_ended(guest);
       procs_.forget(address);
+      watchers_.erase(address.mesh);  // A guest is a mesh of its own.
     });
   };
 }
@@ -133,8 +135,10 @@ void Agent::handle_arrivals() {
 
 void Agent::handle(Message message) {
   const wire::Header& header = message.header;
-  if (header.from.host != host_)  // Another agent has already chosen this one.
+  if (header.from.host != host_) {  // Another agent has already chosen this one.
+    if (header.kind == Kind::down && header.target == 0) forget_watcher(header.from);
     return message.route ? cast(std::move(message)) : deliver(std::move(message));
+  }
   if (header.kind == Kind::reply) return combiner_.add(std::move(message));
   if (header.kind == Kind::down) return announce(std::move(message));
   if (header.kind == Kind::spawn || header.kind == Kind::control)
@@ -186,6 +190,8 @@ void Agent::deliver(Message message) {
     refuse(message, outcome_of(*proc), proc->fate);
   } else if (const std::string* epitaph = procs_.epitaph(header.to.mesh)) {
     refuse(message, Outcome::stopped, *epitaph);
+  } else if (header.kind == Kind::port_fence) {  // No port is known before its process is here.
+    refuse(message, Outcome::dead, "the process that opened the channel has ended");
   } else if (to_actor) {
     park(std::move(message));
   }
@@ -215,21 +221,33 @@ void Agent::note_will(Proc& owner, const Message& message) {
   const wire::Id mesh = message.header.target;
   const bool spawns_actors = message.header.kind == Kind::spawn;
   if (owner.address == wire::controller) return;
-  if (message.name == "unlist")
-    std::erase_if(owner.wills, [mesh](const Message& will) { return will.header.target == mesh; });
+  if (message.name == "unlist")  // Actors go with their procs.
+    std::erase_if(owner.wills, [mesh](const Message& will) {
+      return will.header.target == mesh || (will.route && will.route->mesh() == mesh);
+    });
   if (!spawns_actors && message.name != "start_procs") return;
+  const auto same = [&](const Message& will) {
+    return will.header.target == mesh && will.route == message.route;
+  };
+  if (std::ranges::any_of(owner.wills, same)) return;  // A respawn.
   const wire::Header header{.kind = Kind::control, .from = {.host = host_}, .target = mesh};
   Message stop{header, message.route, "stop_procs", {}, wire::Body("its owner has ended")};
   if (spawns_actors) stop.header.kind = Kind::stop;
   owner.wills.push_back(std::move(stop));
-  owner.wills.push_back({.header = header, .name = "unlist"});
 }
 
 void Agent::proc_ended(Proc& proc) {
-  handle_arrivals();
   announce(down(proc.address, outcome_of(proc), proc.fate));
-  for (auto& [mesh, watchers] : watchers_) watchers.erase(proc.address);
-  for (Message& will : std::exchange(proc.wills, {})) send(std::move(will));
+  forget_watcher(proc.address);
+  for (const Message& will : std::exchange(proc.wills, {})) {
+    send(will);
+    send({.header = {.kind = Kind::control, .from = {.host = host_}, .target = will.header.target},
+          .name = "unlist"});
+  }
+}
+
+void Agent::forget_watcher(const Address& ended) {
+  for (auto& [mesh, watchers] : watchers_) watchers.erase(ended);
 }
 
 void Agent::announce(Message notice) {
@@ -246,6 +264,8 @@ void Agent::announce(Message notice) {
 
 void Agent::host_lost(wire::HostId host, const std::string& why) {
   if (recruiter_) recruiter_->lost(host);
+  for (auto& [mesh, watchers] : watchers_)
+    std::erase_if(watchers, [host](const Address& watcher) { return watcher.host == host; });
   Message notice = down({.host = host}, Outcome::dead, why);
   procs_.for_each([&](const Proc& proc) {
     notice.header.to = proc.address;

@@ -56,6 +56,7 @@ class Agent {
   void park(wire::Message message);
   void note_will(Proc& owner, const wire::Message& message);
   void proc_ended(Proc& proc);
+  void forget_watcher(const wire::Address& ended);
   void announce(wire::Message notice);
   void host_lost(wire::HostId host, const std::string& why);
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "actor/status.hpp"
@@ -17,6 +18,15 @@ using wire::Address;
 
 namespace {
 constexpr std::size_t kept_zygotes = 4;
+/// A zygote that has had no CPU for less than this may only be waiting for one, or for a disk.
+constexpr os::Clock::duration least_zygote_patience = 2s;
+
+std::uint64_t cpu_nanoseconds(pid_t pid) {
+  clockid_t clock{};
+  timespec used{};
+  if (::clock_getcpuclockid(pid, &clock) == 0) ::clock_gettime(clock, &used);
+  return (used.tv_sec * 1'000'000'000) + used.tv_nsec;
+}
 
 std::uint64_t messages_done(const Proc& proc) {
   std::uint64_t done = 0;
@@ -78,7 +88,8 @@ void Procs::start(const std::vector<Address>& addresses, const Launch& launch) {
 }
 
 void Procs::start_batch(const std::vector<Address>& addresses, const Launch& launch) {
-  for (const Address& address : addresses) adopt(address, 0, nullptr);
+  const std::uint64_t number = ++batches_;
+  for (const Address& address : addresses) adopt(address, 0, nullptr).batch = number;
   try {
     Zygote::Batch batch;
     nlohmann::json spec = {{"spec", nlohmann::json::parse(launch.spec)},
@@ -93,12 +104,14 @@ void Procs::start_batch(const std::vector<Address>& addresses, const Launch& lau
       spec["procs"].push_back({{"rank", address.rank}, {"directory", proc.directory}});
     }
     batch.spec = spec.dump();
-    batch.done = [this, addresses](const auto& pids, const auto& error) {
-      started(addresses, pids, error);
+    batch.done = [this, number, addresses](const auto& pids, const auto& error) {
+      started(number, addresses, pids, error);
     };
-    zygote_for(launch).fork(std::move(batch));
+    Zygote& zygote = zygote_for(launch);
+    for (const Address& address : addresses) procs_.at(address).zygote = zygote.pid();
+    zygote.fork(std::move(batch));
   } catch (const std::system_error& error) {
-    started(addresses, {}, error.what());
+    started(number, addresses, {}, error.what());
   }
 }
 
@@ -143,19 +156,41 @@ Zygote& Procs::zygote_for(const Launch& launch) {
   return *zygotes_.front().second;
 }
 
-void Procs::started(const std::vector<Address>& addresses, const std::vector<pid_t>& pids,
-                    const std::string& error) {
+Proc* Procs::find_starting(const Address& address, std::uint64_t batch) {
+  Proc* proc = find(address);
+  return proc != nullptr && proc->batch == batch && proc->starting() ? proc : nullptr;
+}
+
+void Procs::started(std::uint64_t batch, const std::vector<Address>& addresses,
+                    const std::vector<pid_t>& pids, const std::string& error) {
   for (std::size_t i = 0; i < addresses.size(); ++i) {
-    Proc& proc = procs_.at(addresses[i]);
+    Proc* proc = find_starting(addresses[i], batch);
     if (i >= pids.size()) {
-      end(proc, {.code = 1}, "could not start: " + error);
+      if (proc != nullptr) end(*proc, {.code = 1}, "could not start: " + error);
       continue;
     }
-    proc.pid = pids[i];
-    by_pid_[proc.pid] = proc.address;
-    if (const auto early = reaped_early_.extract(proc.pid))
-      reaped(early.key(), early.mapped().first, early.mapped().second);
+    const auto early = reaped_early_.extract(pids[i]);
+    if (proc == nullptr) {  // It was given up on.
+      if (!early) os::kill_group(pids[i]);
+      continue;
+    }
+    proc->pid = pids[i];
+    by_pid_[proc->pid] = proc->address;
+    if (early) reaped(early.key(), early.mapped().first, early.mapped().second);
   }
+}
+
+/// Its zygote is stuck. That goes too once no proc waits for it, so that the next try gets another.
+void Procs::give_up_on(const Address& address, std::uint64_t batch) {
+  Proc* proc = find_starting(address, batch);
+  if (proc == nullptr) return;
+  const pid_t zygote = proc->zygote;
+  end(*proc, {.code = 1}, "did not start");
+  const auto waits = [zygote](const auto& entry) {
+    return entry.second.starting() && entry.second.zygote == zygote;
+  };
+  if (std::ranges::none_of(procs_, waits))
+    std::erase_if(zygotes_, [zygote](const auto& entry) { return entry.second->pid() == zygote; });
 }
 
 void Procs::reaped(pid_t pid, int status, const rusage& usage) {
@@ -185,6 +220,7 @@ void Procs::end(Proc& proc, Exit exit, const std::string& how) {
     proc.output->drain();
     exit.last_output = proc.output->tail();
   }
+  hooks_.catch_up();
   proc.peer.reset();
   proc.output.reset();
   exit.time = os::seconds_since_epoch();
@@ -215,12 +251,18 @@ void Procs::watch_stops() {
   for (Stop& stop : stops_)
     for (const Address& address : stop.addresses) {
       const Proc* proc = find(address);
-      if (proc == nullptr || proc->exit || proc->pid == 0) continue;
-      const std::uint64_t done = messages_done(*proc);
+      if (proc == nullptr || proc->exit) continue;
+      const std::uint64_t done =
+          proc->starting() ? cpu_nanoseconds(proc->zygote) : messages_done(*proc);
       auto& [before, since] = stop.progress.try_emplace(address, done, now).first->second;
       if (std::exchange(before, done) != done) since = now;
       if (now - since < stop.patience) continue;
-      os::kill_group(proc->pid);
+      if (!proc->starting())
+        os::kill_group(proc->pid);
+      else if (now - since >= least_zygote_patience)
+        loop_.after(0s, [this, address, batch = proc->batch] { give_up_on(address, batch); });
+      else
+        continue;
       if (std::ranges::count(stop.killed, address.rank) == 0) stop.killed.push_back(address.rank);
     }
   watching_stops_ = !stops_.empty();

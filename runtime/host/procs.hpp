@@ -28,6 +28,11 @@ struct Proc {
   std::string fate;  // What became of it, for those who call it afterwards.
   /// What stops the meshes that it spawned. Sent when it ends.
   std::vector<wire::Message> wills;
+  /// Which request to which zygote starts it. An address may be started many times.
+  std::uint64_t batch = 0;
+  pid_t zygote = 0;
+
+  bool starting() const { return batch != 0 && pid == 0 && !exit; }
 };
 
 /// Starts, stops and reaps the procs of one host.
@@ -36,7 +41,10 @@ class Procs {
   struct Hooks {
     /// Passes on a message from the agent.
     std::function<void(wire::Message)> send;
-    /// The proc has ended, and all that it sent is in `arrivals`.
+    /// Handles `arrivals`. Called before a proc counts as ended, so that no request among them can
+    /// replace it before its end has been told.
+    std::function<void()> catch_up;
+    /// The proc has ended, and all that it sent has been handled.
     std::function<void(Proc&)> ended;
   };
   using Done = std::function<void(const std::vector<shape::Rank>& killed)>;
@@ -55,7 +63,8 @@ class Procs {
 
   /// Starts a proc at each address that has no live one.
   void start(const std::vector<wire::Address>& addresses, const Launch& launch);
-  /// Asks procs to exit, and kills each that finishes no message for `patience`.
+  /// Asks procs to exit, and kills each that finishes no message for `patience`. One that is yet to
+  /// start is waited for while its zygote is at work.
   void stop(const std::vector<wire::Address>& addresses, const std::string& reason,
             os::Clock::duration patience, Done done);
   /// Takes the news of any child's exit.
@@ -74,8 +83,10 @@ class Procs {
 
   void start_batch(const std::vector<wire::Address>& addresses, const Launch& launch);
   void connect(Proc& proc, std::vector<os::Fd>& child_ends);
-  void started(const std::vector<wire::Address>& addresses, const std::vector<pid_t>& pids,
-               const std::string& error);
+  void started(std::uint64_t batch, const std::vector<wire::Address>& addresses,
+               const std::vector<pid_t>& pids, const std::string& error);
+  Proc* find_starting(const wire::Address& address, std::uint64_t batch);
+  void give_up_on(const wire::Address& address, std::uint64_t batch);
   Zygote& zygote_for(const Launch& launch);
   void end(Proc& proc, Exit exit, const std::string& how);
   void watch_stops();
@@ -93,6 +104,7 @@ class Procs {
   std::map<pid_t, std::pair<int, rusage>> reaped_early_;  // Before the zygote named them.
   std::map<wire::Id, std::string> epitaphs_;
   std::list<std::pair<std::string, std::unique_ptr<Zygote>>> zygotes_;  // Latest used first.
+  std::uint64_t batches_ = 0;
   std::list<Stop> stops_;
   bool watching_stops_ = false;
 };

@@ -56,8 +56,8 @@ void Zygote::read_answer() {
 void Zygote::finish_front(const std::vector<pid_t>& pids, const std::string& error) {
   const auto done = std::move(batches_.front().done);
   batches_.pop_front();
-  done(pids, error);
   if (!batches_.empty()) send_front();
+  done(pids, error);  // Last, since it may lead to another `fork`, or to this zygote's end.
 }
 
 void Zygote::exited(const std::string& how) {

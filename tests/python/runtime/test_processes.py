@@ -16,7 +16,8 @@ import torch
 
 import viceroy
 from processes import wait_until_gone
-from viceroy._runtime import connection, services, targets
+from viceroy._native.node import Route
+from viceroy._runtime import connection, ownership, services, targets, wire
 from viceroy.actor import (
     Actor,
     SupervisionError,
@@ -25,6 +26,7 @@ from viceroy.actor import (
     hosts_from_config,
     this_host,
 )
+from viceroy.actor._proc_mesh import restart_procs
 
 
 class Runner(Actor):
@@ -59,6 +61,24 @@ def test_a_death_fails_its_calls_at_once_and_other_slices_work(spawn_procs, faul
         assert caught.value.ranks == [2]
     assert mesh.slice(gpus=3).run.call_one(int, "5").get(60) == 5
     assert told in faults.get(timeout=60).report()
+
+
+def test_a_death_is_told_although_a_respawn_of_its_mesh_crosses_it(spawn_procs, faults):
+    procs = spawn_procs()
+    proc = psutil.Process(*on_each(procs, os.getpid))
+    entry = ownership.entry_of(procs._target, "respawn")
+    agent = proc.parent()
+    agent.suspend()  # So that it learns of both at once.
+    try:
+        os.waitid(os.P_PID, agent.pid, os.WSTOPPED)
+        restart_procs(entry, procs._ranks)
+        proc.kill()
+        wait_until_gone([proc])
+    finally:
+        agent.resume()
+    assert "SIGKILL" in faults.get(timeout=60).report()
+    procs.respawn().get(60)
+    assert on_each(procs, int, "4") == [4]
 
 
 def test_each_proc_has_its_own_random_numbers(spawn_procs):
@@ -101,6 +121,20 @@ def test_an_interpreter_that_cannot_start_says_why(spawn_procs, tmp_path):
     for python, why in [(broken, "code 7:\nno such environment"), (tmp_path / "x", "cannot run")]:
         with pytest.raises(SupervisionError, match=why):
             spawn_procs(2, on=this_host().with_python_executable(python)).initialized.get(60)
+
+
+def test_stopping_gives_up_on_an_interpreter_that_hangs(spawn_procs, tmp_path, capsys):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nexec sleep 999\n")
+    python.chmod(0o755)
+    host = this_host().with_python_executable(python)
+    first, second = spawn_procs(2, on=host), spawn_procs(on=host)
+    first.stop(timeout=0).get(60)
+    assert "ranks 0,1 of procs made no progress" in capsys.readouterr().err
+    second.stop(timeout=0).get(60)
+    python.write_text("#!/bin/sh\nexit 7\n")
+    with pytest.raises(SupervisionError, match="code 7"):  # The one that hung is not used again.
+        spawn_procs(on=host).initialized.get(60)
 
 
 def test_fork_subprocess_and_dataloader_workers_work_in_an_actor(spawn_procs):
@@ -154,6 +188,17 @@ def test_a_lost_host_fails_only_its_own_ranks(fault, told):
     assert list(mesh.slice(hosts=0).run.call(int).get(60).values()) == [0, 0]
     wait_until_gone(lost)
     hosts.shutdown().get(60)
+
+
+def test_a_sender_does_not_wait_for_the_channel_of_a_guest_that_has_left():
+    hosts = hosts_from_config("test")  # With other hosts, an unknown proc may be yet to start.
+    here = connection.current()
+    guest = Route.to(connection.new_id(), 0, 0)
+    fence = here.node.request(wire.PORT_FENCE, guest, 1, "", "", (b"", []), 0, False)
+    here.ask_agent("meshes")  # The agent answers in order.
+    answers = fence.take(0, 1)
+    hosts.shutdown().get(60)
+    assert [outcome for _, outcome, _ in answers] == [wire.DEAD]
 
 
 CONTROLLER = """
