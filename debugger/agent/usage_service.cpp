@@ -22,6 +22,7 @@ json read_usage(const json& /*request*/, const std::vector<host::ProcView>& proc
                       {"percent", percent ? json(*percent) : json()},
                       {"memory", memory ? json(*memory) : json()}});
     all.push_back({{"rank", proc.rank},
+                   {"pid", proc.pid},
                    {"time", os::seconds_since_epoch()},
                    {"stopped", stat->stopped()},
                    {"cpu_seconds", stat->cpu_seconds},

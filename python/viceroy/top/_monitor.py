@@ -114,7 +114,7 @@ def _activity(mesh: Target, proc: Json, now: float, paused: set[tuple[int, int]]
 
 def _use(usage: Json, before: Json | None) -> Json:
     fields = {"memory": usage["memory"], "gpus": tuple(Gpu(**gpu) for gpu in usage["gpus"])}
-    if before and (span := usage["time"] - before["time"]) > 0:
+    if before and before["pid"] == usage["pid"] and (span := usage["time"] - before["time"]) > 0:
         fields["cpu"] = 100 * (usage["cpu_seconds"] - before["cpu_seconds"]) / span
     if usage["stopped"]:
         fields["state"] = "stopped"

@@ -68,6 +68,18 @@ def test_each_rank_has_its_state_and_its_use(spawn_procs, faults, until):
     assert (dead.rank, dead.detail) == (3, "signal 9 (Killed)")
 
 
+def test_a_respawned_rank_is_not_measured_against_its_predecessor(spawn_procs, faults):
+    procs = spawn_procs()
+    pid = procs.spawn("workers", Worker).pid.call_one().get(60)
+    monitor = Monitor(procs)
+    monitor.read()
+    os.kill(pid, signal.SIGKILL)
+    faults.get(timeout=60)
+    procs.respawn().get(60)
+    assert monitor.read().ranks[0].cpu is None
+    assert monitor.read().ranks[0].cpu >= 0
+
+
 def test_a_rank_at_a_breakpoint_is_paused(spawn_procs):
     workers = spawn_procs(2).spawn("workers", Worker)
     point = debug.break_at(workers.slice(gpus=1), "Worker.pid")
