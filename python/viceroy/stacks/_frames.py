@@ -1,5 +1,6 @@
 """Frames, and finding their source."""
 
+import contextlib
 import dataclasses
 import linecache
 import os
@@ -83,4 +84,7 @@ def _shortened(file: str) -> str:
         return file[installed.end() :]
     if file.startswith(VICEROY):
         return "viceroy/" + file.removeprefix(VICEROY)
-    return file.removeprefix(STANDARD_LIBRARY).removeprefix(os.getcwd() + os.sep)
+    file = file.removeprefix(STANDARD_LIBRARY)
+    with contextlib.suppress(FileNotFoundError):  # The working folder may have been deleted.
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return file

@@ -230,6 +230,16 @@ def test_source_that_is_gone_or_changed_is_not_shown(workers, settled, tmp_path)
     assert "<b>.py" not in report._repr_html_() and "&lt;b&gt;.py" in report._repr_html_()
 
 
+def test_stacks_are_read_after_the_working_folder_is_deleted(
+    workers, settled, tmp_path, monkeypatch
+):
+    workers.run.broadcast(block)
+    settled(workers, 4)
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert debug.stacks(workers).groups[0].frames[0].place.startswith(__file__)
+
+
 def test_a_profile_shows_where_one_rank_differs(workers, until):
     def compute():
         time.sleep(0.01)
