@@ -14,6 +14,8 @@ import viceroy.actor
 def pytest_configure():
     # A shell starts background jobs with SIGINT ignored, which the tests' programs would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # So does nohup, with SIGHUP.
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_finish(session):
