@@ -23,6 +23,7 @@ from viceroy._runtime.targets import Target
 from viceroy.actor import ProcMesh, _proc_mesh, _superseded
 from viceroy.collectives.meeting import open_store
 from viceroy.replay import recorded
+from viceroy.replay.peers import DeadEnd
 from viceroy.tensor import _groups, _sites
 from viceroy.tensor._commands import Layout, Meeting, Ref, Site
 from viceroy.tensor._worker import TensorWorker
@@ -135,13 +136,15 @@ class Client:
         restarts = sum(_proc_mesh.restarts[each] for each in {p.mesh._target.id for p in places})
         procs, rank = places[0].mesh._target, places[0].layout.offset
         key: tuple[int, ...] = (procs.id, rank, _proc_mesh.restarts[procs.id])
-        # A store from before other hosts were attached is out of their reach. Traces hold each
-        # opening as an input, so there must be no more of them than that calls for.
-        is_local = key in self._stores and self._stores[key][0] == "127.0.0.1"
-        if is_local and _hosts_of(places[-1].mesh._target) != _hosts_of(procs):
-            key += (places[-1].layout.workers,)
         if key not in self._stores:
             self._stores[key] = _open_store(procs.select([rank]))
+        # A store from before other hosts were attached is out of their reach. Its successor is no
+        # input: a replay has no workers to send to it, and older traces do not hold it.
+        elif self._stores[key][0] == "127.0.0.1" and not isinstance(self._link, DeadEnd):
+            if _hosts_of(places[-1].mesh._target) != _hosts_of(procs):
+                key += (places[-1].layout.workers,)
+            if key not in self._stores:
+                self._stores[key] = _ask_for_store(procs.select([rank]))
         return Meeting(*self._stores[key], restarts)
 
     def site_for(self, place: Place) -> Site:
@@ -235,6 +238,10 @@ def _hosts_of(procs: Target) -> set[int]:
 
 @recorded
 def _open_store(proc: Target) -> tuple[str, int]:
+    return _ask_for_store(proc)
+
+
+def _ask_for_store(proc: Target) -> tuple[str, int]:
     """Past the worker's mailbox, so that it waits for no command."""
     (answer,) = services.run_on(proc, open_store, lane="tensors").get().values()
     if isinstance(answer, services.Failure):

@@ -105,9 +105,8 @@ def test_to_another_proc_mesh(x, shards, spawn_procs):
 
 
 def test_a_mesh_on_the_same_host_needs_no_store_of_its_own(x, shards, spawn_procs):
-    """Opening one is an input in a driving actor's trace, and released traces hold just these."""
     x.reduce("gpus")
-    with mock.patch.object(_client, "_open_store", wraps=_client._open_store) as opening:
+    with mock.patch.object(_client, "_ask_for_store", wraps=_client._ask_for_store) as opening:
         there = x.to_mesh(spawn_procs({"hosts": 2, "gpus": 2}))
     torch.testing.assert_close(shards(there), list(ROWS))
     opening.assert_not_called()
