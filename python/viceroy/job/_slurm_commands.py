@@ -104,7 +104,14 @@ class Slurm:
         return Allocation(job, "COMPLETED", 0, "Slurm no longer knows it")
 
     def gpu_options(self, job: str) -> list[str]:
-        return gpu_options(self._run("scontrol", "--all", "--details", "show", "job", job), job)
+        """None where a site withholds `scontrol`: the step then gets what Slurm gives it."""
+        query = ("--all", "--details", "show", "job", job)
+        try:
+            return gpu_options(self._run("scontrol", *query, failure=JobError), job)
+        except Unanswered:
+            raise
+        except JobError:
+            return []
 
 
 def gpu_options(details: str, job: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from viceroy.job._slurm_commands import gpu_options
+from viceroy.job._slurm_commands import Slurm, gpu_options
 
 
 def details(job, nodes, by_node=None):
@@ -27,3 +27,12 @@ def details(job, nodes, by_node=None):
 def test_a_step_asks_for_the_gpus_that_every_node_has(nodes, by_node, wanted):
     array = details(71, ["gpu:1(IDX:0)"]) + details(7, nodes, by_node)
     assert gpu_options(array, "7") == [f"--gres={wanted}"] * bool(wanted)
+
+
+@pytest.mark.parametrize("script", [None, "#!/bin/sh\necho 'Access denied' >&2; exit 1"])
+def test_agents_start_where_scontrol_is_withheld(script, tmp_path, monkeypatch):
+    if script:
+        (tmp_path / "scontrol").write_text(script)
+        (tmp_path / "scontrol").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert Slurm().gpu_options("7") == []
