@@ -1,7 +1,9 @@
 """What to record: `configure`, and the variable VICEROY_RECORD."""
 
+import functools
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,7 +71,21 @@ def inherit(settings: Settings) -> None:
 
 
 def current() -> Settings:
-    return _configured or _from_text(os.environ.get("VICEROY_RECORD", ""))
+    return _configured or _from_variable(os.environ.get("VICEROY_RECORD", ""))
+
+
+def _from_variable(text: str) -> Settings:
+    """A mistake in it must not cost the job, or its trace."""
+    try:
+        return _from_text(text)
+    except ValueError as error:
+        _complain(f"viceroy: {error}. Ranks are recorded with the defaults.")
+        return Settings()
+
+
+@functools.cache
+def _complain(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _changed(settings: Settings, changes: dict[str, Any]) -> Settings:

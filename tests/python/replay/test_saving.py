@@ -205,6 +205,12 @@ def test_the_variable_takes_the_same_settings(monkeypatch):
     monkeypatch.setenv("VICEROY_RECORD", "full ranks=0,3 steps=5:9 budget=1.5GiB")
     expected = settings.Settings("full", 3 << 29, ranks=frozenset({0, 3}), steps=range(5, 9))
     assert settings.current() == expected
+
+
+def test_a_mistyped_variable_is_told_in_one_line_and_costs_no_trace(job, monkeypatch, capsys):
+    monkeypatch.setattr(settings, "_configured", None)
     monkeypatch.setenv("VICEROY_RECORD", "speed=9")
-    with pytest.raises(ValueError, match="VICEROY_RECORD='speed=9': there is no setting 'speed'"):
-        settings.current()
+    account = job.spawn(job.load("plain_jobs").Account)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "VICEROY_RECORD='speed=9': there is no setting 'speed'" in line
+    assert job.error_of(account.segfault.call_one()).trace
