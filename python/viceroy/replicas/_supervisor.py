@@ -5,6 +5,7 @@ each through its life: start, wait for a failure, kill what is left, start again
 """
 
 import asyncio
+import contextlib
 import os
 import signal
 import time
@@ -282,8 +283,9 @@ class Supervisor(Actor):
 
 
 def _has_died(slot: Slot, error: Exception) -> bool:
-    if slot.procs is not None and ownership.entry_of(slot.target, "restart").down:
-        return True
+    with contextlib.suppress(ValueError):  # Its procs have been stopped.
+        if slot.procs is not None and ownership.entry_of(slot.target, "restart").down:
+            return True
     return any(each.dead for each in getattr(error, "failures", {}).values())
 
 
