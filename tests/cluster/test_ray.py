@@ -56,6 +56,8 @@ def inside():
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     with Daemons() as daemons:
+        environment["RAY_TMPDIR"] = str(daemons.folder)
+        (daemons.folder / "ray").mkdir()  # Ray notes its address there, whatever `temp_dir` is.
         start = f'{program("ip")} link set lo up && exec "$@"'
         command = ["sh", "-c", start, "sh", sys.executable, "-c", CLUSTER, daemons.folder]
         head = daemons.start("unshare", "--net", *command, env=environment)
