@@ -40,6 +40,21 @@ def test_a_busy_cell(kernel, code):
     assert kernel.run("kept").result == "1"
 
 
+@pytest.mark.parametrize("wait", ["time.sleep(1000)", "await asyncio.sleep(1000)"])
+def test_one_that_is_raised_in_a_finalizer(kernel, wait):
+    cell = kernel.start(f"""import asyncio, time
+class Slow:
+    def __del__(self):
+        print("ready")
+        time.sleep(1000)
+Slow()
+{wait}""")
+    kernel.wait_until(lambda: cell.stdout)
+    kernel.interrupt()
+    assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
+    assert "Exception ignored" not in cell.stderr
+
+
 def test_a_shell_command(kernel):
     cell = kernel.start("!echo ready; sleep 1000")
     kernel.wait_until(lambda: cell.stdout)
