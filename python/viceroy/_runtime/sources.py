@@ -92,3 +92,10 @@ def _source_of(filename: str, text: str) -> Source:
 
 def _load_code(data: bytes, _registered: None) -> Any:
     return marshal.loads(data)
+
+
+def as_if_cached(code: CodeType) -> CodeType:
+    """A set literal's order depends on whether its code was just compiled, or read from bytecode.
+    This gives the second, so that a rank and its replay agree."""
+    cached: CodeType = marshal.loads(marshal.dumps(code))
+    return cached

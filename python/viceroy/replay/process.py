@@ -54,11 +54,13 @@ def _watch_imports() -> None:
     original = loader.get_code
 
     def get_code(self: Any, fullname: str) -> Any:
-        if not is_library_path(self.path):
-            text = importlib.util.decode_source(self.get_data(self.path))
-            modules[self.path] = (fullname, text)
-            _keep(self.path, fullname, text)
-        return original(self, fullname)
+        if is_library_path(self.path):
+            return original(self, fullname)
+        text = importlib.util.decode_source(self.get_data(self.path))
+        modules[self.path] = (fullname, text)
+        _keep(self.path, fullname, text)
+        code = original(self, fullname)
+        return code and sources.as_if_cached(code)
 
     loader.get_code = get_code  # type: ignore[method-assign]
 

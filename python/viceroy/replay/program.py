@@ -52,7 +52,7 @@ def _parse(source: Source) -> ast.Module:
 def _compile(body: list[ast.stmt], filename: str) -> CodeType:
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     code: CodeType = compile(ast.Module(body, []), filename, "exec", flags, dont_inherit=True)
-    return code
+    return sources.as_if_cached(code)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -199,7 +199,8 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
 
     def get_code(self, name: str) -> CodeType:
         source = self._modules[name]
-        return compile(source.text, source.filename, "exec", dont_inherit=True)
+        code = compile(source.text, source.filename, "exec", dont_inherit=True)
+        return sources.as_if_cached(code)
 
     # Code that comes by value
 

@@ -1,6 +1,7 @@
 """A failure comes back in a fresh process and an empty directory, with its job and source gone."""
 
 import os
+import py_compile
 import signal
 import socket
 import subprocess
@@ -63,6 +64,23 @@ def test_gives_back_random_numbers_clocks_identifiers_and_set_order(job):
     result = job.replay(error.trace)
     assert result.outcome == "reproduced", str(result)
     assert str(result.error) == str(error.exception)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_set_literal_keeps_its_order_with_or_without_bytecode(job, cached):
+    words = ", ".join(f'"word{number}"' for number in range(300, 0, -1))  # Some will collide.
+    (job.folder / "literal.py").write_text(f"def order():\n    return list({{{words}}})\n")
+    if cached:
+        py_compile.compile(job.folder / "literal.py")
+    cell = job.cell("""from viceroy.actor import Actor, endpoint
+class Lister(Actor):
+    @endpoint
+    def fail(self):
+        import literal
+        raise ValueError(hash(tuple(literal.order())))
+""")
+    result = job.replay(job.error_of(job.spawn(cell["Lister"]).fail.call_one()).trace)
+    assert result.outcome == "reproduced", str(result)
 
 
 def test_follows_generators_that_another_actor_of_the_proc_draws_from(job):
