@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from viceroy._native import session as native
-from viceroy._runtime import services, sources
+from viceroy._runtime import connection, services, sources
 from viceroy._runtime.targets import Target, name_ranks
 from viceroy.debug import compiled, engine, entry_points, locations, plugin, residents
 from viceroy.debug.engine import Json
@@ -137,6 +137,14 @@ class Host:
         for mesh in self._meshes_on.get(procs, ()):
             if (rank := mesh.rank_of(proc_rank)) is not None:
                 self.session.end_rank(mesh.id, rank, reason)
+
+    def open_post_mortem(self, mesh: int, ranks: list[int]) -> None:
+        """A caller hears of an actor's end before the session does, which then closes its stops."""
+        from viceroy._runtime import events
+
+        if connection.active():
+            events.catch_up()
+        self.session.open_post_mortem(mesh, ranks)
 
     def let_go(self, stopping: Target | None) -> None:
         """Actors that are being stopped must be free to finish. None is all of them."""

@@ -339,7 +339,7 @@ def post_mortem(error: BaseException | None = None) -> Stopped:
         raise ValueError("that is not an error from an actor's endpoint")
     mesh, ranks = origin
     addresses = [(mesh, rank, POST_MORTEM) for rank in ranks]
-    client.session("open_post_mortem", mesh, ranks)
+    client.call("open_post_mortem", mesh, ranks)
     client.settle(addresses, 30)
     if stops := stops_at(addresses):
         return Stopped(stops)

@@ -1,4 +1,5 @@
 import random
+import time
 
 from viceroy import debug
 from viceroy.actor import Actor, endpoint
@@ -92,3 +93,16 @@ def test_a_rank_that_stops_while_another_is_announced_is_announced_next(
     for rank in (0, 1):
         plugin.waiting(None, 1)
         assert f"trainers rank {rank} stopped at" in capsys.readouterr().err
+
+
+def test_post_mortem_outlasts_late_news_of_the_actors_end(spawn_procs, faults, monkeypatch):
+    class Broken(Actor):
+        def __init__(self, size):
+            raise ValueError(size)
+
+    actor_down = plugin.actor_down
+    monkeypatch.setattr(plugin, "actor_down", lambda *news: time.sleep(1) or actor_down(*news))
+    error = spawn_procs().spawn("broken", Broken, 7).initialized.exception(60)
+    frames = debug.post_mortem(error)
+    faults.get(timeout=60)  # The session has heard by now.
+    assert frames.eval("size") == {0: 7}
