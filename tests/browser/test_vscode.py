@@ -19,7 +19,7 @@ from recorded_job import LEDGER, record
 
 playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
 expect = playwright.expect
-# The first test's time includes packaging the extension and loading the editor: minutes, under load.
+# The first test's time includes loading the editor, which takes minutes on a busy machine.
 pytestmark = pytest.mark.timeout(900)
 
 EXTENSION = Path(__file__).parents[2] / "frontend" / "vscode"
