@@ -90,8 +90,10 @@ def is_listening(port, host="127.0.0.1"):
 
 
 def is_gone(pid):
+    """It is a zombie once its first thread has exited, but its sockets close with the last."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 
