@@ -37,14 +37,20 @@ def watch() -> None:
     os.register_at_fork(after_in_child=recorders.clear)
 
 
+def _live_recorders() -> list["Recorder"]:
+    """A weak set is iterated in Python, where another actor's thread may add to it."""
+    references = recorders.data.copy()  # type: ignore[attr-defined]
+    return [recorder for reference in references if (recorder := reference()) is not None]
+
+
 def _generator_imported(name: str, module: ModuleType) -> None:
     generators.append(name)
-    for recorder in list(recorders):
+    for recorder in _live_recorders():
         recorder.keep_generator(name)
 
 
 def _keep(filename: str, module: str, text: str) -> None:
-    for recorder in list(recorders):
+    for recorder in _live_recorders():
         recorder.keep_source(filename, module, text)
 
 

@@ -1,11 +1,14 @@
 """The recorder by itself, on a clock that the test moves."""
 
 import contextlib
+import sys
+import weakref
+from unittest import mock
 
 import pytest
 
 from viceroy._runtime import hooks
-from viceroy.replay import recorder
+from viceroy.replay import process, recorder
 from viceroy.replay.journal import journal_set_to
 from viceroy.replay.settings import Settings
 
@@ -28,3 +31,21 @@ def test_the_time_to_write_an_input_down_counts_once(tmp_path, monkeypatch, name
         assert journal.on
         journal.input(name, Slow)
         assert not journal.on
+
+
+def test_a_source_is_kept_while_other_actors_start(monkeypatch):
+    first, others = mock.Mock(), []
+    monkeypatch.setattr(process, "recorders", weakref.WeakSet([first]))
+
+    def start_another(frame, event, argument):  # At each line, as another thread could.
+        if len(others) < 50:
+            others.append(mock.Mock())
+            process.recorders.add(others[-1])
+        return start_another
+
+    sys.settrace(start_another)
+    try:
+        process._keep("cell.py", "", "x = 1")
+    finally:
+        sys.settrace(None)
+    first.keep_source.assert_called_once_with("cell.py", "", "x = 1")
