@@ -61,7 +61,7 @@ def host_lost(host: int) -> None:
 
 
 def is_on_lost_host(target: Target) -> bool:
-    _catch_up()
+    catch_up()
     lost = connection.current().lost_hosts
     return any(host in lost for host, _, _ in target.route.spans())
 
@@ -75,7 +75,7 @@ def everything() -> list[Owned]:
     return list(owned.values())
 
 
-def _catch_up() -> None:
+def catch_up() -> None:
     """A caller hears of an end before the thread that keeps `down` and tells owners does."""
     from viceroy._runtime import events
 
@@ -85,7 +85,7 @@ def _catch_up() -> None:
 
 def entry_of(target: Target, verb: str) -> Owned:
     """Its `down` has every rank whose end the caller can know of."""
-    _catch_up()
+    catch_up()
     entry = owned.get(target.id)
     if entry is None:
         raise ValueError(f"cannot {verb} {target.name}: it has been stopped, or another owns it")
@@ -119,7 +119,7 @@ def begin_kill(procs: Target) -> list[Source]:
 
 def end_stop(target: Target) -> None:
     """The selected ranks have ended. One may have failed as it did, which its owner must hear."""
-    _catch_up()
+    catch_up()
     forget_stopped(target)
 
 

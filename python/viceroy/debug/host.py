@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from viceroy._native import session as native
-from viceroy._runtime import connection, services, sources
+from viceroy._runtime import ownership, services, sources
 from viceroy._runtime.targets import Target, name_ranks
 from viceroy.debug import compiled, engine, entry_points, locations, plugin, residents
 from viceroy.debug.engine import Json
@@ -140,10 +140,7 @@ class Host:
 
     def open_post_mortem(self, mesh: int, ranks: list[int]) -> None:
         """A caller hears of an actor's end before the session does, which then closes its stops."""
-        from viceroy._runtime import events
-
-        if connection.active():
-            events.catch_up()
+        ownership.catch_up()
         self.session.open_post_mortem(mesh, ranks)
 
     def let_go(self, stopping: Target | None) -> None:
