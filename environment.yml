@@ -72,6 +72,13 @@ dependencies:
       - playwright
       - ray
       - torchft
+      # Libraries whose jobs must replay
+      - datasets
+      - deepspeed
+      - peft
+      - tensorboard
+      - torchdata
+      - torchtitan
       # TorchFT 0.2 imports a class that version 1.46 has dropped.
       - opentelemetry-sdk==1.44.0
       - opentelemetry-exporter-otlp-proto-http==1.44.0
