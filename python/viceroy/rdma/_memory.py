@@ -1,5 +1,8 @@
 """Where the bytes of a tensor, an array or a buffer lie."""
 
+import array
+import ctypes
+import mmap
 import pickle
 import sys
 from collections.abc import Buffer
@@ -7,19 +10,23 @@ from typing import Any
 
 from viceroy._native import rdma as native
 from viceroy._runtime import pickling
+from viceroy.rdma import _storages
 
 
 class Memory:
-    """The bytes of `value`, as they lie now. `role` names it in errors."""
+    """The bytes of `value`, as they lie now. `role` names it in errors.
 
-    __slots__ = ("address", "dimensions", "gpu", "size", "source", "storage", "writable")
+    `owner` is what would free them, found through any views and aliases. `storage` is the same if
+    that is a torch storage, and otherwise None."""
+
+    __slots__ = ("address", "dimensions", "gpu", "owner", "size", "source", "storage", "writable")
 
     def __init__(self, value: Any, role: str) -> None:
         self.gpu = native.HOST
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             _check_tensor(torch, value, role)
-            self.source, self.storage = value, value.untyped_storage()
+            self.source = value
             self.address, self.size, self.dimensions = value.data_ptr(), value.nbytes, value.ndim
             self.writable = True
             if value.is_cuda:
@@ -28,7 +35,20 @@ class Memory:
             self.source = view = _view_of(value, role)
             self.address, self.size = native.address_of(view), view.nbytes
             self.dimensions, self.writable = view.ndim, not view.readonly
-            self.storage = _storage_under(torch, view, role) if torch and self.size else None
+        self.owner = _owner_of(self.source, torch) if self.size else None
+        self.storage = self.owner if torch and type(self.owner) is torch.UntypedStorage else None
+        if self.storage is not None:
+            self._check_within(self.storage.data_ptr(), self.storage.nbytes(), role)
+        elif isinstance(self.owner, bytearray | array.array | mmap.mmap):
+            self.owner = view = memoryview(self.owner)  # Now it cannot be resized or closed.
+            self._check_within(native.address_of(view), view.nbytes, role)
+
+    def _check_within(self, start: int, size: int, role: str) -> None:
+        if not 0 <= self.address - start <= size - self.size:
+            raise ValueError(
+                f"{role} is a view of memory that has since moved, as by share_memory_() or a "
+                "resize; make the view again"
+            )
 
     def _bytes(self, size: int) -> Any:
         if isinstance(self.source, memoryview):
@@ -93,20 +113,20 @@ def _view_of(value: Any, role: str) -> memoryview:
     return view
 
 
-def _storage_under(torch: Any, view: memoryview, role: str) -> Any:
-    """The torch storage that a view came from, by `Tensor.numpy()`, if it did."""
-    holder: Any = view
-    while not isinstance(holder, torch.Tensor):
-        if isinstance(holder, memoryview):
-            holder = holder.obj
-        elif hasattr(holder, "base") and hasattr(holder, "__array_interface__"):
-            holder = holder.base
-        else:
-            return None
-    storage = holder.untyped_storage()
-    if not 0 <= native.address_of(view) - storage.data_ptr() <= storage.nbytes() - view.nbytes:
-        raise ValueError(
-            f"{role} is a view of a tensor that has since moved, as by share_memory_(); "
-            "call .numpy() again"
-        )
-    return storage
+def _owner_of(value: Any, torch: Any) -> Any:
+    while (lender := _lender_of(value, torch)) is not None:
+        value = lender
+    return value
+
+
+def _lender_of(value: Any, torch: Any) -> Any:
+    if isinstance(value, memoryview):
+        return value.obj
+    if isinstance(value, ctypes.Array):  # From `numpy.ctypeslib.as_ctypes`, or `from_buffer`.
+        kept = value._objects.values() if isinstance(value._objects, dict) else ()
+        return getattr(value, "__keep", next((v for v in kept if type(v) is memoryview), None))
+    if torch and isinstance(value, torch.Tensor):
+        return value.untyped_storage()
+    if torch and (type(value) is torch.UntypedStorage or type(value).__name__ == "PyCapsule"):
+        return _storages.lender_of(value)
+    return getattr(value, "base", None) if hasattr(value, "__array_interface__") else None

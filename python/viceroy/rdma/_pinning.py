@@ -1,6 +1,5 @@
 """Keeping memory where it is, while peers or a card may touch it."""
 
-import contextlib
 import ctypes
 import functools
 import mmap
@@ -11,6 +10,7 @@ import weakref
 from typing import Any
 
 from viceroy._native import rdma as native
+from viceroy.rdma import _storages
 from viceroy.rdma._memory import Memory
 
 type Plain = tuple[int, int, int, int, bool, native.Allocation | None]
@@ -32,17 +32,17 @@ class Pinned:
         self._stream = 0
         self._storage, self._pin = memory.storage, None
         if self._storage is None:
-            self._allocation = _arrays.get(id(_array_under(memory.source))) or native.Allocation()
+            self._allocation = _arrays.get(id(memory.owner)) or native.Allocation()
             return
         if memory.gpu != native.HOST:
             self._stream = sys.modules["torch"].cuda.current_stream(memory.gpu).cuda_stream
-        shared = memory.gpu == native.HOST and self._storage.is_shared()
-        if shared and lent:
+        # `share_memory_` leaves a GPU's memory where it is, and what is shared already.
+        stays = self._storage.device.type != "cpu" or self._storage.is_shared()
+        if stays and lent and memory.gpu == native.HOST:
             self._second = _SecondMapping.of(memory)
-            shared = self._second is not None
-        self._pin = _StoragePin.take(self._storage, shared)
-        movable = memory.gpu == native.HOST and self._storage.resizable()
-        self._allocation = native.Allocation() if movable else self._pin.allocation
+            stays = self._second is not None
+        self._pin = _StoragePin.take(self._storage, stays)
+        self._allocation = self._pin.allocation
 
     def plain(self, size: int) -> Plain:
         memory = self._memory
@@ -54,9 +54,9 @@ class Pinned:
         if self._pin is not None:
             self._pin.give_back(self._storage)
         elif allocation is not None and allocation.registered:
-            array = _array_under(self._memory.source)
+            array = self._memory.owner
             # NumPy refuses to resize an array that has a weak reference.
-            if array is not None and id(array) not in _arrays:
+            if _is_array_with_own_data(array) and id(array) not in _arrays:
                 _arrays[id(array)] = allocation
                 weakref.finalize(array, _arrays.pop, id(array), None)
 
@@ -64,15 +64,9 @@ class Pinned:
 _arrays: dict[int, native.Allocation] = {}
 
 
-def _array_under(view: memoryview) -> Any:
-    """The NumPy array that owns the memory, if one does."""
-    array: Any = view.obj
+def _is_array_with_own_data(value: Any) -> bool:
     numpy: Any = sys.modules.get("numpy")
-    while numpy is not None and isinstance(array, numpy.ndarray):
-        if array.flags.owndata:
-            return array
-        array = array.base
-    return None
+    return numpy is not None and isinstance(value, numpy.ndarray) and bool(value.flags.owndata)
 
 
 class _SecondMapping:
@@ -95,54 +89,52 @@ class _SecondMapping:
 
 class _StoragePin:
     """Holding a torch storage does not hold its memory: `resize_` and `share_memory_` free that. So
-    while it is in use we own the memory, and the storage has an alias that cannot be resized."""
+    while it is in use the storage cannot be resized, and if it could move, we take its deleter.
+
+    Other storages keep theirs, since torch knows by the deleter what is shared memory, and whether
+    `record_stream` applies."""
 
     def __init__(self, address: int) -> None:
         self.allocation = native.Allocation()
         self._address = address
         self._users = 0
+        self._was_resizable = False
         self._owner: Any = None
 
     @staticmethod
-    def take(storage: Any, shared: bool) -> "_StoragePin":
+    def take(storage: Any, stays: bool) -> "_StoragePin":
         with _pinning:
-            pin = _pins.get(storage)
+            fields, pin = _storages.fields_of(storage), _pins.get(storage)
             if pin is None or pin._address != storage.data_ptr():
                 pin = _pins[storage] = _StoragePin(storage.data_ptr())
             pin._users += 1
-            # torch knows shared memory by its owner, so an alias would no longer count as shared.
-            fixed = shared and _forbid_resizing(storage)
-            if pin._owner is None and not fixed and hasattr(storage, "_swap_data_ptr_"):
-                alias = sys.modules["torch"]._C._construct_storage_from_data_pointer
-                pin._owner = alias(pin._address, storage.device, storage.nbytes())
-                storage._swap_data_ptr_(pin._owner)
+            pin._was_resizable |= fields.resizable
+            fields.resizable = False
+            if pin._owner is None and not stays:
+                pin._owner = _storages.alias_of(storage)
+                _swap_deleters(storage, pin._owner)
             return pin
 
     def give_back(self, storage: Any) -> None:
         with _pinning:
             self._users -= 1
             # CUDA can tell us whether memory is still what was registered. The host cannot.
-            cached = self.allocation.registered and storage.device.type == "cpu"
-            if self._users or cached or self._owner is None:
+            if self._users or (self.allocation.registered and storage.device.type == "cpu"):
                 return
             if storage.data_ptr() == self._address:
-                storage._swap_data_ptr_(self._owner)
-            self._owner = None
+                if self._owner is not None:
+                    _swap_deleters(storage, self._owner)
+                _storages.fields_of(storage).resizable = self._was_resizable
+            self._owner, self._was_resizable = None, False
 
     def __del__(self) -> None:
         del self.allocation  # Before the memory.
 
 
-def _forbid_resizing(storage: Any) -> bool:
-    """For good. Only `Tensor.numpy()` does this in place, so it fails where NumPy is missing."""
-    if storage.resizable():
-        torch = sys.modules["torch"]
-        # An active mesh must not make this tensor a distributed one.
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            with contextlib.suppress(RuntimeError):
-                alias.numpy()
-    return not storage.resizable()
+def _swap_deleters(storage: Any, alias: Any) -> None:
+    one, other = _storages.fields_of(storage), _storages.fields_of(alias)
+    one.deleter, other.deleter = other.deleter, one.deleter
+    one.context, other.context = other.context, one.context
 
 
 _pins: weakref.WeakKeyDictionary[Any, _StoragePin] = weakref.WeakKeyDictionary()

@@ -66,3 +66,16 @@ def test_memory_that_cannot_be_mapped_goes_another_way(remote):
     buffer.read_into(target).get()
     assert target.sum().item() == 100
     assert "cuda_ipc" in buffer.route(target).get().passed_over
+
+
+def test_record_stream_holds_back_memory_that_was_lent():
+    import torch
+
+    tensor, side = torch.ones(1 << 20, device="cuda"), torch.cuda.Stream()
+    address, buffer = tensor.data_ptr(), rdma.RDMABuffer(tensor)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(CYCLES)
+    tensor.record_stream(side)
+    buffer.drop().get()
+    del tensor
+    assert torch.ones(1 << 20, device="cuda").data_ptr() != address

@@ -1,6 +1,7 @@
 """What can be lent, what is refused, and how long memory is kept."""
 
 import array
+import ctypes
 import gc
 import mmap
 import pickle
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from viceroy._native import rdma as native
-from viceroy.rdma import RDMAAction, RDMABuffer
+from viceroy.rdma import RDMAAction, RDMABuffer, _storages
 
 DATA = bytes(range(16))
 KINDS = {
@@ -65,9 +66,9 @@ def freed():
     return tensor
 
 
-def stale_view():
+def stale(make):
     tensor = torch.ones(4)
-    view = tensor.numpy()
+    view = make(tensor)
     tensor.share_memory_()
     return view
 
@@ -81,7 +82,8 @@ def stale_view():
         (lambda: torch.ones(4, device="meta"), "is on meta"),
         (lambda: torch.ones(4, dtype=torch.cfloat).conj(), "lazy conjugate"),
         (freed, "its storage was freed"),
-        (stale_view, "a view of a tensor that has since moved"),
+        (lambda: stale(torch.Tensor.numpy), "a view of memory that has since moved"),
+        (lambda: stale(torch.from_dlpack), "a view of memory that has since moved"),
         (lambda: numpy.array([None] * 4), "holds Python objects"),
         (lambda: [1, 2, 3, 4], "is of type list"),
     ],
@@ -194,6 +196,8 @@ def test_a_shared_tensor_that_is_lent_cannot_be_resized_and_stays_shared():
         tensor.untyped_storage().resize_(0)
     assert tensor.is_shared() and tensor.share_memory_().data_ptr() == address
     assert read(buffer) == torch.ones(1 << 20).numpy().tobytes()
+    buffer.drop().get()
+    assert tensor.is_shared() and tensor.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -211,36 +215,77 @@ def test_a_mapped_tensor_that_is_shared_anew_leaves_its_buffer_the_old_pages(tmp
     assert str(file) not in Path("/proc/self/maps").read_text()
 
 
-def test_a_shared_tensor_cannot_be_resized_without_numpy_either(monkeypatch):
-    def missing(tensor):
-        raise RuntimeError("Numpy is not available")
-
-    monkeypatch.setattr(torch.Tensor, "numpy", missing)
-    tensor = torch.ones(4).share_memory_()
-    buffer = RDMABuffer(tensor)
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.untyped_storage().resize_(0)
-    buffer.drop().get()
-    assert tensor.is_shared()
-
-
 VIEWS = {
-    "array": lambda view: view,
-    "slice": lambda view: view[4:].view("u1"),
-    "memoryview": lambda view: memoryview(view).cast("B")[16:],
-    "array of a memoryview": lambda view: numpy.frombuffer(memoryview(view), "f4"),
-    "as_strided": lambda view: numpy.lib.stride_tricks.as_strided(view),
+    "array": lambda t: t.numpy(),
+    "slice": lambda t: t.numpy()[4:].view("u1"),
+    "memoryview": lambda t: memoryview(t.numpy()).cast("B")[16:],
+    "array of a memoryview": lambda t: numpy.frombuffer(memoryview(t.numpy()), "f4"),
+    "as_strided": lambda t: numpy.lib.stride_tricks.as_strided(t.numpy()),
+    "ctypes": lambda t: numpy.ctypeslib.as_ctypes(t.numpy()),
+    "ctypes from_buffer": lambda t: (ctypes.c_float * len(t)).from_buffer(t.numpy()),
+    "from_numpy": lambda t: torch.from_numpy(t.numpy())[4:],
+    "frombuffer": lambda t: torch.frombuffer(t.numpy(), dtype=t.dtype),
+    "from_dlpack": lambda t: torch.from_dlpack(t[4:]),
+    "to_dlpack": lambda t: torch.from_dlpack(torch.utils.dlpack.to_dlpack(t)),
+    "NumPy's from_dlpack": numpy.from_dlpack,
+    "slice of a storage": lambda t: torch.empty(0).set_(t.untyped_storage()[16:]),
+    "a chain": lambda t: torch.from_dlpack(torch.from_dlpack(t).numpy()).numpy(),
 }
 
 
 @pytest.mark.parametrize("make", VIEWS.values(), ids=VIEWS)
 def test_a_view_of_a_tensor_that_moves_leaves_its_buffer_the_old_memory(make):
     tensor = torch.ones(9 << 20)  # Past the size up to which malloc may keep what is freed.
-    buffer = RDMABuffer(make(tensor.numpy()))
+    address, buffer = tensor.data_ptr(), RDMABuffer(make(tensor))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
     tensor.share_memory_()[-1] = 2
     assert (numpy.frombuffer(read(buffer), "f4") == 1).all()
     buffer.drop().get()
+    assert not is_mapped(address + (18 << 20))
     assert tensor.is_shared() and tensor[-2:].tolist() == [1, 2]
+
+
+def is_mapped(address):
+    spans = (
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+def test_an_alias_that_moves_leaves_its_buffer_the_old_memory():
+    alias = torch.from_numpy(numpy.ones(9 << 20, "f4"))
+    buffer = RDMABuffer(alias)
+    alias.share_memory_()[-1] = 2
+    assert (numpy.frombuffer(read(buffer), "f4") == 1).all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda raw: torch.frombuffer(raw, dtype=torch.uint8),
+        lambda raw: numpy.ndarray(16, "u1", raw),
+    ],
+)
+def test_what_a_lent_alias_has_borrowed_cannot_be_resized_or_closed(make):
+    for raw, free in [(bytearray(16), bytearray.clear), (mmap.mmap(-1, 16), mmap.mmap.close)]:
+        buffer = RDMABuffer(make(raw))
+        with pytest.raises(BufferError):
+            free(raw)
+        buffer.drop().get()
+        free(raw)
+
+
+def test_a_torch_whose_storages_are_laid_out_otherwise_is_refused(monkeypatch):
+    class Shifted(ctypes.Structure):
+        _fields_ = (("new", ctypes.c_size_t), *_storages.StorageFields._fields_)
+
+    buffer = RDMABuffer(bytearray(16))
+    monkeypatch.setattr(_storages, "StorageFields", Shifted)
+    _storages._check_fields.cache_clear()
+    for use in (RDMABuffer, lambda tensor: buffer.read_into(tensor).get()):
+        with pytest.raises(ValueError, match="lays out its storages in a way"):
+            use(torch.ones(4))
 
 
 def test_the_old_shape_can_be_restored_after_a_refused_resize():
