@@ -141,6 +141,11 @@ py::bytes lend(const PlainMemory& memory, py::object keeper) {
       std::make_from_tuple<Memory>(memory), std::make_shared<Keeper>(std::move(keeper))));
 }
 
+/// Drops a buffer of this process, and does not wait for the transfers that are using it.
+void revoke_key(const std::string& key) {
+  per_process<Server>().registry().drop(from_bytes<Key>(key));
+}
+
 std::pair<bool, std::string> probe(std::string_view name, const std::string& card) {
   for (const Backend* backend : backends()) {
     if (backend->name() != name) continue;
@@ -167,6 +172,7 @@ void bind(py::module_& module) {
       });
   module.def("endpoint", endpoint);
   module.def("lend", lend);
+  module.def("revoke", revoke_key);
   module.def("admit_descendants_of", admit_descendants_of);
   module.def("await_discards", await_discards, py::call_guard<WithoutGil>());
   module.def("free_discards", free_discards);

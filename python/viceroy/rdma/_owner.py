@@ -111,6 +111,13 @@ def lend(memory: Memory) -> Handle:
     )
 
 
+def revoke(handle: Handle) -> None:
+    """Drops a buffer if this process lent it. It waits for nothing and leaves no mark in a trace,
+    so a finalizer may call it."""
+    if handle.endpoint[0] in _secrets:
+        native.revoke(handle.key)
+
+
 def refreshed(handle: Handle) -> Handle:
     """For sending. Remote hosts may have been attached since the owner made it."""
     return handle._replace(endpoint=_endpoint()) if handle.endpoint[0] in _secrets else handle

@@ -3,13 +3,18 @@
 The trainer copies them to one of a few slots and goes on training. Readers pull from the slot while
 the trainer's Python is busy. Each slot has a stamp, which is void while the slot is written, and
 readers check it before and after: so a slow reader gets an error, never a mixture of versions.
+
+A slot is freed with the last of those that hold it in the trainer's process: its publisher, a
+handle, and its model while it has one of that model's latest versions.
 """
 
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from viceroy._runtime.future import Future, Steps
-from viceroy.rdma import RDMAAction, RDMABuffer
+from viceroy.rdma import RDMAAction, RDMABuffer, RDMAError, _owner
 from viceroy.replicas._handle import count_of
 
 if TYPE_CHECKING:
@@ -19,7 +24,7 @@ _VOID = -1
 
 
 class StaleWeightsError(RuntimeError):
-    """A later version has taken the place of the one that was asked for."""
+    """The version that was asked for has been overwritten by a later one, or freed."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,17 @@ class Weights:
         return Future._of(self._load(list(pairs.values()), timeout))
 
     def _load(self, pairs: list[tuple["torch.Tensor", _Entry]], timeout: float) -> Steps[None]:
+        try:
+            yield from self._read(pairs, timeout)
+        except RDMAError as error:
+            if not str(error).endswith("it has been dropped"):
+                raise
+            raise StaleWeightsError(
+                f"version {self.version} of the weights has been freed. Load the latest, and keep "
+                "its WeightPublisher until then"
+            ) from None
+
+    def _read(self, pairs: list[tuple["torch.Tensor", _Entry]], timeout: float) -> Steps[None]:
         yield from self._check_stamp(timeout)
         direct = RDMAAction()
         for tensor, entry in pairs:
@@ -96,6 +112,13 @@ class _Slot:
         self.stamp = memoryview(bytearray(8)).cast("q")
         self.stamp_buffer = RDMABuffer(self.stamp.cast("B"))
         self.copies: dict[str, tuple[torch.Tensor, _Entry]] = {}
+        self.free = weakref.finalize(self, _free, self.stamp_buffer, self.copies)
+        self.free.atexit = False  # type: ignore[misc]
+
+    def keep_only(self, entries: Iterable[_Entry]) -> None:
+        kept = {entry.buffer for entry in entries}
+        for name in [name for name, (_, e) in self.copies.items() if e.buffer not in kept]:
+            _owner.revoke(self.copies.pop(name)[1].buffer._handle)
 
     def store(self, name: str, tensor: "torch.Tensor", dtype: Any, device: Any) -> _Entry:
         if name in self.copies:
@@ -112,11 +135,23 @@ class _Slot:
         return entry
 
 
+def _free(stamp: RDMABuffer, copies: dict[str, tuple["torch.Tensor", _Entry]]) -> None:
+    """A read that is under way keeps its memory until it ends."""
+    for buffer in (stamp, *(entry.buffer for _, entry in copies.values())):
+        _owner.revoke(buffer._handle)
+    copies.clear()
+
+
+_latest = weakref.WeakKeyDictionary["torch.nn.Module", list[_Slot]]()
+"""So that the handles of a publisher that was made for one call stay good."""
+
+
 class WeightPublisher:
     """Publishes versions of a model's weights, of which the last `slots` can be loaded.
 
     Each slot is a copy: in `dtype` and on `device` if those are given. With `trainable_only`,
-    frozen parameters and buffers are left out.
+    frozen parameters and buffers are left out. The copies are freed by `close`, or once nothing
+    refers to the publisher. Even then a model's last `slots` versions last as long as the model.
     """
 
     def __init__(
@@ -152,6 +187,8 @@ class WeightPublisher:
         """Copies the weights as they are now. If the model is sharded, every rank must call it."""
         import torch
 
+        if not self._slots:
+            raise RuntimeError("this WeightPublisher has been closed; make another")
         self.version += 1
         slot = self._slots[self.version % len(self._slots)]
         slot.stamp[0] = _VOID
@@ -167,4 +204,15 @@ class WeightPublisher:
             torch.cuda.synchronize(device)
         slot.stamp[0] = self.version
         entries = {name: stored[id(tensor)] for name, tensor in tensors.items()}
-        return Weights(self.version, entries, slot.stamp_buffer)
+        slot.keep_only(stored.values())
+        recent = [*_latest.get(self._model, ()), slot]
+        _latest[self._model] = recent[-len(self._slots) :]
+        weights = Weights(self.version, entries, slot.stamp_buffer)
+        weakref.finalize(weights, lambda held: None, slot)
+        return weights
+
+    def close(self) -> None:
+        """Frees the copies. Loading any of their versions then raises `StaleWeightsError`."""
+        while self._slots:
+            self._slots.pop().free()
+        _owner.free_discards()

@@ -1,5 +1,8 @@
+import gc
 import math
+import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch.distributed as dist
 
 from viceroy import rl
 from viceroy.actor import Actor, ActorError, current_rank, endpoint, this_proc
+from viceroy.rdma import RDMAError
 from viceroy.spmd import setup_torch_elastic_env
 
 
@@ -84,6 +88,69 @@ def test_a_weight_that_has_changed_its_shape_or_dtype_is_published_as_it_is():
     other.bias = torch.nn.Parameter(torch.zeros(2, dtype=torch.float64))
     publisher.publish().load_into(other).get(60)
     assert values_in(other) == {1, 0.1}
+
+
+def sent(weights):
+    return pickle.loads(pickle.dumps(weights))
+
+
+def copies_in(publisher):
+    return [weakref.ref(copy) for slot in publisher._slots for copy, _ in slot.copies.values()]
+
+
+def assert_freed(weights):
+    with pytest.raises(rl.StaleWeightsError, match="version 1 .* has been freed"):
+        weights.load_into(make_model(0)).get(60)
+    for entry in weights._entries.values():
+        with pytest.raises(RDMAError, match="it has been dropped"):
+            entry.buffer.read_into(bytearray(entry.buffer.size())).get(60)
+
+
+def test_closing_a_publisher_frees_its_copies():
+    publisher = rl.WeightPublisher(make_model(1))
+    weights, copies = publisher.publish(), copies_in(publisher)
+    publisher.close()
+    assert copies and not any(copy() is not None for copy in copies)
+    assert_freed(weights)
+    with pytest.raises(RuntimeError, match="has been closed"):
+        publisher.publish()
+
+
+def test_publishers_that_are_let_go_leave_only_the_last_versions_of_a_live_model():
+    model = make_model(1)
+    first, *last = (sent(rl.WeightPublisher(model).publish()) for _ in range(3))
+    assert_freed(first)
+    for weights in last:
+        weights.load_into(make_model(0)).get(60)
+    del model
+    gc.collect()
+    for weights in last:
+        assert_freed(weights)
+
+
+def test_a_handle_in_the_trainers_process_keeps_its_version():
+    weights, model = rl.WeightPublisher(make_model(1)).publish(), make_model(0)
+    gc.collect()
+    weights.load_into(model).get(60)
+    torch.testing.assert_close(model.state_dict(), make_model(1).state_dict(), rtol=0, atol=0)
+
+
+def test_a_stopped_trainer_frees_its_copies_in_a_proc_that_lives_on(spawn_procs):
+    procs = spawn_procs(1)
+    source = procs.spawn("source", Source)
+    weights = source.publish.call_one().get(60)
+    source.stop().get(60)
+    assert_freed(weights)
+
+
+def test_the_copy_of_a_weight_that_the_model_has_lost_is_freed():
+    model = torch.nn.Linear(2, 2)
+    publisher = rl.WeightPublisher(model, slots=1)
+    bias = publisher.publish()._entries["bias"].buffer
+    model.bias = None
+    publisher.publish()
+    with pytest.raises(RDMAError, match="it has been dropped"):
+        bias.read_into(torch.empty(2)).get(60)
 
 
 def test_frozen_weights_can_be_left_out_and_the_rest_cast(spawn_procs):
