@@ -20,7 +20,7 @@ from torch import nn
 import viceroy.replay
 from viceroy._runtime import connection
 from viceroy.actor import Actor, ActorError, endpoint, this_host
-from viceroy.replay import journal
+from viceroy.replay._inputs import journal
 from viceroy.spmd import setup_torch_elastic_env
 
 # The quickstart's model and batch.

@@ -3,12 +3,13 @@
 import ctypes
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
 import cloudpickle
 
+from viceroy import _tags
 from viceroy._runtime import sources
 from viceroy._runtime.wire import Payload as Payload
 
@@ -20,6 +21,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is CodeType:
             return sources.reduce_code(value)
+        if tagged := _tags.reduce(value):  # A recorded actor's trace holds the pickle as it is.
+            return tagged
         if kind.__name__ == "TypedStorage" and kind.__module__ == "torch.storage":
             return _reduce_storage(value)
         if kind.__name__ == "memory_format" and kind.__module__ == "torch":
@@ -97,8 +100,12 @@ def cannot_send(values: Iterable[tuple[str, Any]], call: str, error: Exception) 
     return TypeError(f"a value of {call} cannot be pickled: {error}")
 
 
+#: A replay, whose payloads may be from an earlier release, puts `_tags.loads` here.
+unpickle: Callable[..., Any] = pickle.loads
+
+
 def loads(payload: Payload) -> Any:
-    return pickle.loads(payload[0], buffers=payload[1])
+    return unpickle(payload[0], buffers=payload[1])
 
 
 def frozen(payload: Payload) -> Payload:

@@ -10,9 +10,9 @@ from viceroy._runtime import supervision
 from viceroy.dap import server
 from viceroy.dap.program import Program
 from viceroy.replay import TraceError
+from viceroy.replay._play.launch import Plan
+from viceroy.replay._play.travel import Traveller
 from viceroy.replay.command import EXIT_CODES
-from viceroy.replay.launch import Plan
-from viceroy.replay.travel import Traveller
 
 
 class Replay(Program):

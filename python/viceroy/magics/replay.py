@@ -10,7 +10,7 @@ from viceroy.magics._arguments import as_usage_errors, unquoted
 
 
 def _trace_named(word: str | None, namespace: dict[str, Any]) -> str:
-    from viceroy.replay import saving
+    from viceroy.replay._record import saving
 
     if word is None:
         if latest := saving.latest():

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from viceroy._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from viceroy.replay._format.manifest import info
+    from viceroy.replay._format.result import Result
+    from viceroy.replay._format.tape import TraceError
+    from viceroy.replay._inputs.taps import recorded, step
+    from viceroy.replay._play.launch import run
+    from viceroy.replay._record.saving import save_trace
     from viceroy.replay.export import assert_fixed, extract, write_test
-    from viceroy.replay.launch import run
-    from viceroy.replay.manifest import info
-    from viceroy.replay.result import Result
-    from viceroy.replay.saving import save_trace
     from viceroy.replay.settings import configure
-    from viceroy.replay.tape import TraceError
-    from viceroy.replay.taps import recorded, step
 
 __all__ = [
     "Result",
@@ -36,12 +36,12 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         ".export": ["assert_fixed", "extract", "write_test"],
-        ".launch": ["run"],
-        ".manifest": ["info"],
-        ".result": ["Result"],
-        ".saving": ["save_trace"],
+        "._play.launch": ["run"],
+        "._format.manifest": ["info"],
+        "._format.result": ["Result"],
+        "._record.saving": ["save_trace"],
         ".settings": ["configure"],
-        ".tape": ["TraceError"],
-        ".taps": ["recorded", "step"],
+        "._format.tape": ["TraceError"],
+        "._inputs.taps": ["recorded", "step"],
     },
 )

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from viceroy._runtime import sources
-from viceroy.replay import export, launch, manifest
-from viceroy.replay.tape import Tape
+from viceroy.replay import export
+from viceroy.replay._format import manifest
+from viceroy.replay._format.tape import Tape
+from viceroy.replay._play import launch
 from viceroy.views import Report
 
 EXIT_CODES = {"reproduced": 0, "completed": 0, "diverged": 3, "snapshot": 4}
@@ -88,7 +90,7 @@ def perform(options: Options) -> Report | str | None:
                 "no source of the trace has been edited here; --map says where they are"
             )
         if options.pdb and not plan.is_snapshot:
-            from viceroy.replay import travel
+            from viceroy.replay._play import travel
 
             return travel.pdb(plan)
         return launch.carry_out(plan, options.nan, options.timeout)

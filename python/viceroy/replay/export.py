@@ -5,11 +5,12 @@ import re
 import shutil
 from pathlib import Path
 
-from viceroy.replay import launch, manifest
-from viceroy.replay.launch import SourceMap
-from viceroy.replay.program import PathMap
-from viceroy.replay.result import Result
-from viceroy.replay.tape import Source, Tape
+from viceroy.replay._format import manifest
+from viceroy.replay._format.result import Result
+from viceroy.replay._format.tape import Source, Tape
+from viceroy.replay._play import launch
+from viceroy.replay._play.launch import SourceMap
+from viceroy.replay._play.program import PathMap
 
 _TEST = '''"""Replays a recorded failure against today's source. It fails until the bug is fixed."""
 

@@ -13,17 +13,19 @@ from viceroy._runtime.instance import Description, Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message, Payload
 from viceroy.debug import engine
-from viceroy.replay import process, records, saving, taps, tasks
 from viceroy.replay import settings as settings_
-from viceroy.replay.journal import current, journal_set_to
-from viceroy.replay.peers import TappedLink
-from viceroy.replay.recorder import Recorder
+from viceroy.replay._format import records
+from viceroy.replay._inputs import taps, tasks
+from viceroy.replay._inputs.journal import current, journal_set_to
+from viceroy.replay._inputs.peers import TappedLink
+from viceroy.replay._record import process, saving
+from viceroy.replay._record.recorder import Recorder
 
 
 def before_fork() -> None:
     process.cpu()
     if "torch" in sys.modules:
-        importlib.import_module("viceroy.replay.training")
+        importlib.import_module("viceroy.replay._inputs.training")
 
 
 def start_proc() -> None:

@@ -13,7 +13,7 @@ from viceroy._runtime import instance, services
 from viceroy._runtime.targets import Target
 from viceroy.actor import Actor, ProcMesh, endpoint
 from viceroy.collectives import meeting
-from viceroy.replay.taps import recorded
+from viceroy.replay import recorded
 from viceroy.spmd import _network
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-from viceroy.replay.tensors import local
+from viceroy.replay._format.tensors import local
 from viceroy.spmd import _pipeline, _probe, _structure, _tensor_parallel, _tensor_plan
 from viceroy.spmd._structure import CannotSplit, Stack, size_of
 

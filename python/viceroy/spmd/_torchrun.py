@@ -25,7 +25,7 @@ from viceroy.actor import (
     endpoint,
     this_host,
 )
-from viceroy.spmd import SPMDActor
+from viceroy.spmd import SPMDActor, _network
 from viceroy.spmd._flags import EVERY_RANK, Options
 
 _FOR_EXIT_HANDLERS = 3600.0  # Seconds. One may be uploading a checkpoint.
@@ -66,7 +66,7 @@ class Rank(SPMDActor):
     @endpoint
     def find_master(self) -> tuple[str, int]:
         """Where the other hosts reach this one, and a free port."""
-        return connection.current().host_address(), self.get_host_port()[1]
+        return _network.host_address(), self.get_host_port()[1]
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:

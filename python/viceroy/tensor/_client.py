@@ -23,7 +23,7 @@ from viceroy._runtime.targets import Target
 from viceroy.actor import ProcMesh, _proc_mesh, _superseded
 from viceroy.collectives.meeting import open_store
 from viceroy.replay import recorded
-from viceroy.replay.peers import DeadEnd
+from viceroy.replay._inputs.peers import DeadEnd
 from viceroy.tensor import _groups, _sites
 from viceroy.tensor._commands import Layout, Meeting, Ref, Site
 from viceroy.tensor._worker import TensorWorker

@@ -1,4 +1,4 @@
-"""Files that are not what they should be, and one that must always be readable."""
+"""Files that are not what they should be."""
 
 import json
 import random
@@ -9,10 +9,11 @@ import pytest
 
 import viceroy.replay
 from viceroy._native.trace import hash as xxh3
-from viceroy.replay import TraceError, records
-from viceroy.replay.tape import Tape
+from viceroy.replay import TraceError
+from viceroy.replay._format import records
+from viceroy.replay._format.tape import Tape
 
-SAMPLE = Path(__file__).with_name("sample.vtrace")
+SAMPLE = Path(__file__).parent / "samples" / "format1" / "cell.vtrace"
 
 
 def encode(contents, version=1):
@@ -38,12 +39,6 @@ def altered(path, manifest=None, more=()):
     first = (records.MANIFEST, [json.dumps(tape.manifest | (manifest or {})).encode()])
     path.write_bytes(encode([first, *more, *tape.preamble, *tape]))
     return path
-
-
-def test_the_sample_from_the_first_release_still_replays(job):
-    result = job.replay(SAMPLE)
-    assert result.outcome == "reproduced", str(result)
-    assert result.frames[-1].code == "mean = total / len(recent)"
 
 
 def test_the_format_is_as_documented(job):

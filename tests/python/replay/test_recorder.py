@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from viceroy._runtime import hooks
-from viceroy.replay import process, recorder
-from viceroy.replay.journal import journal_set_to
+from viceroy.replay._inputs.journal import journal_set_to
+from viceroy.replay._record import process, recorder
 from viceroy.replay.settings import Settings
 
 

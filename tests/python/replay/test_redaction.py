@@ -1,6 +1,6 @@
 import pytest
 
-from viceroy.replay.redaction import Secrets, names_a_secret
+from viceroy.replay._format.redaction import Secrets, names_a_secret
 
 
 @pytest.mark.parametrize("name", ["MYSQL_PWD", "AUTHORIZATION", "API_KEYS", "ACCESS_TOKENS"])

@@ -11,7 +11,8 @@ import pytest
 import viceroy.replay
 from viceroy._runtime import connection, targets
 from viceroy.actor import Actor, endpoint
-from viceroy.replay import saving, settings
+from viceroy.replay import settings
+from viceroy.replay._record import saving
 
 
 def log_bytes():
@@ -133,7 +134,7 @@ def test_a_full_disk_or_a_failed_checkpoint_stops_the_recording_and_not_the_job(
 
 def test_past_its_time_budget_a_rank_leaves_a_snapshot(job):
     def without_allowance():
-        from viceroy.replay import recorder
+        from viceroy.replay._record import recorder
 
         recorder._BURST_SECONDS = 0
 

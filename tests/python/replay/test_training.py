@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import viceroy.replay
-from viceroy.replay import records
-from viceroy.replay.launch import Plan
-from viceroy.replay.tape import Tape
-from viceroy.replay.travel import Traveller
+from viceroy.replay._format import records
+from viceroy.replay._format.tape import Tape
+from viceroy.replay._play.launch import Plan
+from viceroy.replay._play.travel import Traveller
 
 
 def has_a_gap(trace):
@@ -174,7 +174,8 @@ def test_finds_a_nan_of_a_batch(job):
 
 def pretend_to_have_a_gpu():
     """A bootstrap. The actor's thread gets the stand-in device when the recorder looks for one."""
-    from viceroy.replay import gpu, process
+    from viceroy.replay._inputs import gpu
+    from viceroy.replay._record import process
 
     def is_present(torch):
         gpu.is_present = lambda _: False

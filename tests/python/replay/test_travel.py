@@ -8,8 +8,8 @@ import pytest
 from dap_client import Client
 from kernel_client import Kernel
 from viceroy import debug, replay
-from viceroy.replay.launch import Plan
-from viceroy.replay.travel import Traveller
+from viceroy.replay._play.launch import Plan
+from viceroy.replay._play.travel import Traveller
 
 CELL = """from viceroy.actor import Actor, endpoint
 class Stock(Actor):

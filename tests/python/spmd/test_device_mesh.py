@@ -13,8 +13,9 @@ import language_models as models
 import viceroy.replay
 from viceroy import debug, spmd
 from viceroy.actor import Actor, ActorError, current_rank, endpoint
-from viceroy.replay import records, settings
-from viceroy.replay.tape import Tape
+from viceroy.replay import settings
+from viceroy.replay._format import records
+from viceroy.replay._format.tape import Tape
 
 
 class Runner(Actor):

@@ -12,8 +12,9 @@ import viceroy.replay
 from viceroy import debug
 from viceroy._runtime import connection
 from viceroy.actor import ActorError
-from viceroy.replay import records, settings
-from viceroy.replay.tape import Tape
+from viceroy.replay import settings
+from viceroy.replay._format import records
+from viceroy.replay._format.tape import Tape
 from viceroy.spmd import SPMDActor
 
 # Read now, since the tests then move XDG_CACHE_HOME, and the model would be fetched at every run.

@@ -1,0 +1,1 @@
+"""What a trace holds, and how it is read. docs/trace-format.md describes it."""

@@ -1,0 +1,1 @@
+"""Records an actor while it runs, and saves its trace."""
