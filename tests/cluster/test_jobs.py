@@ -42,7 +42,7 @@ def hosts():
     job.kill()
 
 
-def test_a_cached_job_is_reused_until_it_differs_or_ends(faults):
+def test_a_cached_job_is_reused_until_it_is_released_or_ends(faults):
     job = ProcessJob({"a": 1})
     assert not job.active
     first = ask(job.state().a, AGENT)
@@ -50,6 +50,17 @@ def test_a_cached_job_is_reused_until_it_differs_or_ends(faults):
     assert ask(job_loads(job.dumps()).state(None).a, AGENT) == first
 
     other = ProcessJob({"a": 1}, env={"X": "1"})
+    with pytest.raises(JobError, match="has other arguments"):
+        other.state()
+    applied = ProcessJob({"a": 1})
+    applied.apply()
+    with pytest.raises(JobError, match="has asked for hosts of its own"):
+        applied.state()
+    applied.kill()
+    assert ask(job_load().state().a, AGENT) == first
+    assert os.path.exists(".monarch/job_state.pkl.lock")
+
+    job_load().kill()
     second = ask(other.state().a, AGENT)
     assert is_gone(first[0]) and job_load().apply_id == other.apply_id
 
@@ -78,6 +89,17 @@ def test_a_second_controller_leaves_a_live_ones_job_alone(run_script):
     assert done.stdout.count(f"is in use by process {os.getpid()} on") == 2, done.stderr
     assert "serving another controller" in done.stdout
     assert ask(hosts, "1 + 1") == [2]
+    job.kill()
+
+
+def test_a_saved_job_keeps_its_hosts_when_a_controller_cannot_attach(run_script):
+    source = "from viceroy.job import ProcessJob; ProcessJob({'hosts': 1}).state()"
+    assert run_script(source).returncode == 0
+    saved = job_load().apply_id
+    refused = run_script(source, env=os.environ | {"VICEROY_KEY": "not the key of its agents"})
+    assert "keeps its hosts" in refused.stderr
+    job = ProcessJob({"hosts": 1})
+    assert ask(job.state().hosts, "1 + 1") == [2] and job.apply_id == saved
     job.kill()
 
 
@@ -126,9 +148,13 @@ class Counted(JobTrait):
 
 
 def test_a_subclass_writes_four_methods():
-    for size in (1, 1, 2):
-        job = Counted(size)
-        state = job.state()
+    for _ in range(2):
+        Counted(1).state()
+    job = Counted(2)
+    with pytest.raises(JobError, match="Counted that is saved .* other arguments"):
+        job.state()
+    job_load().kill()
+    state = job.state()
     job.kill()
     assert Counted.log == ["create 1", "kill 1", "create 2", "kill 2"]
     with pytest.raises(AttributeError, match="no mesh 'gpus'; it has hosts"):

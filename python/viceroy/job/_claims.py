@@ -13,6 +13,11 @@ def _file(cache: Path) -> Path:
     return cache.with_name(f"{cache.name}.lock")
 
 
+def is_held(cache: Path) -> bool:
+    """By this process."""
+    return cache in _held
+
+
 def take(cache: Path) -> str | None:
     """Returns who has it, if another process does."""
     if earlier := _held.pop(cache, None):

@@ -1,15 +1,13 @@
 """The job that the flags of `viceroy run` describe, for a torchrun script."""
 
-import importlib
 import inspect
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from viceroy._runtime import connection, services
 from viceroy.actor import HostMesh
-from viceroy.job import JobError, JobTrait, ProcessJob, RayJob, SlurmJob, SSHJob
+from viceroy.job import JobError, JobTrait, ProcessJob, RayJob, SlurmJob, SSHJob, _pod_template
 from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
 from viceroy.spmd import _flags
 from viceroy.spmd._flags import Launch, Options
@@ -93,13 +91,7 @@ def _pods(
 ) -> JobTrait:
     if not (image or pod_template or label_selector):
         raise ValueError("it needs the option image, pod_template or label_selector")
-    template = None
-    if pod_template is not None:
-        yaml = importlib.import_module("yaml")
-        try:
-            template = yaml.safe_load(Path(pod_template).read_text(encoding="utf-8-sig"))
-        except yaml.YAMLError as error:
-            raise ValueError(f"{pod_template} is not YAML: {error}") from None
+    template = None if pod_template is None else _pod_template.read(pod_template)
     job = KubernetesJob(
         namespace, timeout, KubeConfig.from_path(kubeconfig) if kubeconfig else None
     )

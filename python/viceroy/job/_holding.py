@@ -4,6 +4,7 @@ A command's output passes through a `cat` into its log, and that `cat` keeps the
 input open. Ending it therefore ends the agents, wherever they are; it ends with the command too."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -50,6 +51,10 @@ class Held:
             stdin, feed, drain, stdout = ends = (*os.pipe(), *os.pipe())
             for end in ends:
                 opened.callback(os.close, end)
+            # While the `cat` has this lock, systemd-tmpfiles leaves the folder alone.
+            folder = os.open(self._record.parent, os.O_RDONLY)
+            opened.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_SH)
             log = opened.enter_context(open(self._log, "wb"))
             os.write(feed, f"{cluster_key.read()}\n".encode())
             try:
@@ -68,7 +73,7 @@ class Held:
                 stdin=drain,
                 stdout=log,
                 stderr=log,
-                pass_fds=[feed],
+                pass_fds=[feed, folder],
                 start_new_session=True,
             )
         both = {"runner": runner, "holder": holder}

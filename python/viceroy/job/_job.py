@@ -33,6 +33,10 @@ class Misconfigured(Unanswered):
     """It is this machine's settings that are at fault, so asking again will not help."""
 
 
+class Unattached(JobError):
+    """The agents run, but this controller could not attach to them."""
+
+
 def wait_for(future: Future[Any]) -> None:
     """Without the warning of `get` in async code, from which a job's methods may be called."""
     if error := future.exception():
@@ -120,6 +124,14 @@ class JobTrait(abc.ABC):
         """Whether it has ended or been changed since it was applied."""
         return False
 
+    def _holds_hosts(self) -> bool:
+        """Whether killing it would lose hosts, or a place in a queue."""
+        return self.can_run(self)
+
+    def _differs_from(self, spec: "JobTrait") -> bool:
+        """For a job that holds hosts: whether `spec` has other arguments than it was given."""
+        return not self.can_run(spec)
+
     def _note_saved(self) -> None:  # noqa: B027
         """From now on another process can find it."""
 
@@ -138,12 +150,17 @@ class JobTrait(abc.ABC):
     def state(self, cached_path: FilePath | None = DEFAULT_JOB_PATH) -> JobState:
         """Waits for the hosts, and returns their meshes.
 
-        The job in `cached_path` is used if it matches and still runs, and is killed if not. This
-        one is then saved there before the wait, which may be interrupted and taken up again."""
+        The job in `cached_path` is used if it matches, and replaced if it has ended. Any other is
+        left alone, with a `JobError`. This one is saved there before the wait, which may be
+        interrupted and taken up again."""
         if self._running is not None and self._is_outdated():
+            if self._running._holds_hosts() and self._running._differs_from(self):
+                raise JobError(
+                    "this job was changed after it had asked for its hosts, which it still holds. "
+                    "To release them and ask again, call kill() and then state()"
+                )
             self.kill()
-        if cached_path is not None:
-            self._use_cache(Path(cached_path).absolute())
+        was_saved = cached_path is not None and self._use_cache(Path(cached_path).absolute())
         self.apply()
         assert self._running is not None
         try:
@@ -151,6 +168,11 @@ class JobTrait(abc.ABC):
         except Unanswered:
             raise
         except JobError as error:
+            if was_saved and isinstance(error, Unattached):
+                error.add_note(
+                    "The saved job keeps its hosts. Try again, or release it with kill()."
+                )
+                raise
             try:
                 self.kill()
             except JobError as second:
@@ -158,31 +180,59 @@ class JobTrait(abc.ABC):
             raise
         return self._with_mounts(state)
 
-    def _use_cache(self, path: Path) -> None:
+    def _use_cache(self, path: Path) -> bool:
+        """Returns whether the job was there already."""
         path.parent.mkdir(parents=True, exist_ok=True)
+        was_claimed = _claims.is_held(path)
         if user := _claims.take(path):
             raise JobError(f"the job in {path} is in use by {user}; give another cached_path")
         try:
-            self._replace_or_adopt(path)
-        finally:
-            if not (self.active and self._serves_one_controller):
+            was_saved = self._replace_or_adopt(path)
+        except BaseException:
+            if not was_claimed:  # Otherwise this process goes on using the job that is there.
                 _claims.drop(path)
+            raise
+        if not self._serves_one_controller:
+            _claims.drop(path)
+        return was_saved
 
-    def _replace_or_adopt(self, path: Path) -> None:
-        if path.exists() and (cached := job_load(path)).active:
+    def _replace_or_adopt(self, path: Path) -> bool:
+        cached = job_load(path) if path.exists() else None
+        if cached is not None and cached.active:
             try:
-                if self._running is None and cached.can_run(self):
-                    self._running, self.apply_id = cached._running, cached.apply_id
-                elif cached.apply_id != self.apply_id:
-                    cached._cache = None  # The file and its claim pass to this job.
-                    cached.kill()
+                conflict = self._take_over(cached)
             except JobError as error:
                 error.add_note(f"That concerns the job in {path}. To forget it, remove that file.")
                 raise
+            if conflict:
+                load = f"job_load({str(path)!r})"
+                raise JobError(
+                    f"the {type(cached).__name__} that is saved in {path} still holds its hosts, "
+                    f"or its place in a queue, and {conflict}.\n"
+                    f"  To use it:       {load}.state({str(path)!r})\n"
+                    f"  To replace it:   {load}.kill(), and then call state() again\n"
+                    "  To have both:    give state() another cached_path"
+                )
         self.apply()
         assert self._running is not None
         self._cache = self._running._cache = path
         self._running.dump(path)
+        return cached is not None and cached.apply_id == self.apply_id
+
+    def _take_over(self, cached: "JobTrait") -> str | None:
+        """Adopts the cached job, or clears up after it. Returns why it may do neither."""
+        assert cached._running is not None
+        if self._running is None and cached.can_run(self):
+            self._running, self.apply_id = cached._running, cached.apply_id
+        elif cached.apply_id != self.apply_id:
+            if cached._running._holds_hosts():
+                if cached._running._differs_from(self):
+                    return "it has other arguments than this job"
+                if self._running is not None:
+                    return "this job has asked for hosts of its own"
+            cached._cache = None  # The file and its claim pass to this job.
+            cached.kill()
+        return None
 
     def kill(self) -> None:
         """Stops the procs, releases the hosts, and removes the job from its cache."""

@@ -14,7 +14,15 @@ from typing import Any, ClassVar, Self
 from viceroy import views
 from viceroy._runtime import addresses, connection
 from viceroy.actor import HostMesh, SupervisionError, attach_to_workers
-from viceroy.job._job import JobError, JobState, JobTrait, Misconfigured, Unanswered, wait_for
+from viceroy.job._job import (
+    JobError,
+    JobState,
+    JobTrait,
+    Misconfigured,
+    Unanswered,
+    Unattached,
+    wait_for,
+)
 from viceroy.views import progress
 
 _PORTS_TRIED = 100
@@ -101,9 +109,15 @@ class Launcher(JobTrait):
         return type(self), list(self._meshes.items()), self._spec()
 
     def can_run(self, spec: JobTrait) -> bool:
-        alike = isinstance(spec, Launcher) and spec._description() == self._applied_as
-        usable = alike and self.active and (self._restarts_agents or not self._has_lost_hosts())
+        alike = self.active and not self._differs_from(spec)
+        usable = alike and (self._restarts_agents or not self._has_lost_hosts())
         return usable and self._is_alive()
+
+    def _holds_hosts(self) -> bool:
+        return self._is_alive()
+
+    def _differs_from(self, spec: JobTrait) -> bool:
+        return not isinstance(spec, Launcher) or spec._description() != self._applied_as
 
     def _is_outdated(self) -> bool:
         return self._running is not None and not self._running.can_run(self)
@@ -193,7 +207,7 @@ class Launcher(JobTrait):
             if "serving another controller" in str(error):
                 raise Unanswered(f"{self._name()} is in use: {error}") from None
             self._poll()  # The scheduler may know better.
-            raise JobError(f"{self._name()}: {error}") from None
+            raise Unattached(f"{self._name()}: {error}") from None
         ends = itertools.accumulate(self._meshes.values())
         return {
             name: everything.slice(hosts=slice(end - count, end))

@@ -32,6 +32,9 @@ class LocalJob(JobTrait):
     def can_run(self, spec: JobTrait) -> bool:
         return isinstance(spec, LocalJob) and spec._names == self._names
 
+    def _holds_hosts(self) -> bool:
+        return False
+
     def _kill(self) -> None:
         if self.process is not None:
             self.process.terminate()

@@ -1,7 +1,6 @@
 """Pods as hosts, through the official Kubernetes client. No operator is needed."""
 
 import contextlib
-import copy
 import importlib
 import json
 import os
@@ -13,7 +12,7 @@ from typing import Any, Self
 from viceroy._runtime import cluster_key
 from viceroy._runtime.addresses import bracketed
 from viceroy.actor import HostMesh
-from viceroy.job import _holding
+from viceroy.job import _holding, _pod_template
 from viceroy.job._job import FilePath, JobError, Misconfigured, Unanswered, wait_for
 from viceroy.job._launcher import Launcher, Status, refuse_gateway
 
@@ -123,11 +122,10 @@ class KubernetesJob(Launcher):
             raise ValueError("give only one of image_spec, pod_template and label_selector")
         if not re.fullmatch(r"[a-zA-Z0-9]([\w-]{0,30}[a-zA-Z0-9])?", name, re.ASCII):
             raise ValueError(f"{name!r} cannot name pods; use up to 32 letters, digits, - and _")
-        template = (
-            _template_of(image_spec) if image_spec else pod_template and _as_json(pod_template)
-        )
-        if template is not None and not template.get("spec", {}).get("containers"):
-            raise ValueError("pod_template needs a spec with at least one container")
+        template = _template_of(image_spec) if image_spec else None
+        if pod_template is not None:
+            template = _as_json(pod_template)
+            _pod_template.check(template, "pod_template")
         standard = ",".join(f"{key}={value}" for key, value in _standard_labels(name).items())
         metadata = {"labels": dict(labels or {}), "annotations": dict(annotations or {})}
         self._add(name, num_replicas)
@@ -203,7 +201,7 @@ class KubernetesJob(Launcher):
                     ask("create_namespaced_pod", body=self._pod(name, mesh, rank, owner))
 
     def _pod(self, name: str, mesh: _Mesh, rank: int, owner: Json) -> Json:
-        pod: Json = copy.deepcopy(mesh.template or {})
+        pod: Json = _pod_template.without_nulls(mesh.template)
         metadata = pod.setdefault("metadata", {})
         for kind, entries in mesh.metadata.items():
             metadata[kind] = metadata.get(kind, {}) | entries
@@ -308,8 +306,7 @@ def _ended_containers(pod: Json) -> dict[str, Json]:
 
 
 def _may_serve(pod: Json, mesh: _Mesh) -> bool:
-    assert mesh.template is not None
-    agent = mesh.template["spec"]["containers"][0]["name"]
+    agent = _pod_template.without_nulls(mesh.template)["spec"]["containers"][0]["name"]
     return pod["status"]["phase"] in ("Pending", "Running") and agent not in _ended_containers(pod)
 
 
