@@ -38,9 +38,6 @@ long counter(const fs::path& path, std::string_view label) {
   return value;
 }
 
-long oom_kills() { return counter("/proc/vmstat", "oom_kill"); }
-const long oom_kills_at_start = oom_kills();
-
 json read_ledger(const fs::path& directory, std::size_t depth) {
   json ledger;
   for (const char* ring : {"collectives", "calls", "samples", "transfers"})
@@ -80,7 +77,7 @@ json read_death(const host::ProcView& proc) {
           {"time", proc.exit->time},
           {"peak_memory", proc.exit->peak_memory},
           {"last_output", text(proc.exit->last_output)},
-          {"oom_killer", oom_kills() > oom_kills_at_start},
+          {"oom_killer", proc.exit->out_of_memory},
           {"shared_memory_free", unknown ? -1 : static_cast<long>(shared_memory.available)},
           {"report", text(contents(proc.directory / "crash").substr(0, kLongestCrashReport))}};
 }

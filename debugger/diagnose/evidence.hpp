@@ -63,10 +63,10 @@ struct Child {
   Thread thread;
 };
 
-/// A call to other actors that is not yet answered.
+/// A call to other actors that is not yet answered, or a send that waits for them to catch up.
 struct Call {
   std::uint64_t mesh_id = 0;
-  std::string method;
+  std::string method;  // Empty for a send.
   RankSet ranks;
   double seconds = 0;
 };
@@ -87,7 +87,7 @@ struct Death {
   int code = 0;
   double time = 0;
   long peak_memory = 0;
-  bool oom_killer = false;       // It has killed on this host since the agent started.
+  bool oom_killer = false;       // It killed a process on this host at that moment.
   long shared_memory_free = -1;  // In /dev/shm, now; -1 if unknown.
   std::string last_output;
   std::vector<Frame> frames;        // Outermost first.

@@ -45,9 +45,10 @@ std::string manner(const Death& death) {
 std::string likely_cause(const Death& death) {
   if (death.signal == SIGKILL)
     return death.oom_killer
-               ? " The OOM killer has struck on that host, so it most likely ran out of memory."
-               : " No kill for memory is on record there, so a person or a scheduler may have sent "
-                 "it.";
+               ? " The OOM killer struck on that host just then, so it most likely ran out of "
+                 "memory."
+               : " No kill for memory is on record for that moment, so a person or a scheduler may "
+                 "have sent it.";
   if (death.signal != SIGBUS) return "";
   if (death.shared_memory_free >= 0 && death.shared_memory_free < kNearlyFull)
     return " Shared memory is full: /dev/shm has " + size(death.shared_memory_free) + " free.";

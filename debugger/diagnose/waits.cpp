@@ -154,8 +154,11 @@ Procs Waits::victims_of(const Procs& procs) const {
 
 std::string Waits::describe(const Wait& wait) const {
   const Node& waiter = wait.waiters.front();
-  if (wait.kind == Wait::Kind::call)
-    return cat("a call of ", waiter.actor->call->method, at(waiter.actor->thread.frames));
+  if (wait.kind == Wait::Kind::call) {
+    const std::string& method = waiter.actor->call->method;
+    return (method.empty() ? "a send to a full queue" : "a call of " + method) +
+           at(waiter.actor->thread.frames);
+  }
   if (wait.kind == Wait::Kind::rdma)
     return name_of_transfer(*wait.entry) + at(job_->site(*wait.entry));
   return name_of(*job_, Act{waiter.proc, wait.entry}) + at(job_->site(*wait.entry));

@@ -232,6 +232,11 @@ void Session::end_rank(MeshId mesh, Rank rank, const std::string& reason) {
   state_->update_hold();
 }
 
+void Session::forget_mesh(MeshId mesh) {
+  const Lock lock(state_->mutex);
+  state_->ended.erase(mesh);
+}
+
 void Session::receive(MeshId mesh, Rank rank, const json& event) {
   const Lock lock(state_->mutex);
   const ThreadId id{mesh, rank, event.value("thread", std::int64_t{0})};

@@ -111,6 +111,8 @@ class Session {
   /// respawn of some ranks; otherwise all of them start.
   nlohmann::json add_mesh(const Mesh& mesh, std::optional<RankSet> starting = {});
   void end_rank(MeshId mesh, Rank rank, const std::string& reason);
+  /// Drops the reasons why a mesh's ranks ended.
+  void forget_mesh(MeshId mesh);
   void receive(MeshId mesh, Rank rank, const nlohmann::json& event);
 
  private:

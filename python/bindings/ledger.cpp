@@ -50,6 +50,7 @@ void bind(py::module_& module) {
            "on_device"_a = false)
       .def("set_state", set_state, "id"_a, "state"_a, "device_seconds"_a = 0.0F)
       .def("set_sequence", &Ring::set_sequence)
+      .def("restore", &Ring::restore)
       .def("clear", &Ring::clear);
   const auto number = [&](const char* name, auto value) {
     module.attr(name) = static_cast<int>(value);

@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "actor/throttle.hpp"
 #include "gil.hpp"
@@ -29,10 +30,10 @@ using wire::Message;
 using wire::Route;
 using Port = std::tuple<Id, wire::HostId, std::uint32_t, Id>;
 
-/// Never destroyed: daemon threads use it during exit, and a forked child has none of its threads.
-struct Runtime {
-  Runtime(int socket, wire::Address address, const std::string& directory)
-      : node(os::Fd(socket), address, directory) {}
+/// Shared by Python's node and its queues. Only threads that hold the GIL make and drop shares.
+struct Runtime : std::enable_shared_from_this<Runtime> {
+  Runtime(int socket, wire::Address address, const std::string& directory, py::function when_full)
+      : node(os::Fd(socket), address, directory), when_full(std::move(when_full)) {}
 
   actor::Node& live() {
     if (node.abandoned())
@@ -44,6 +45,8 @@ struct Runtime {
   actor::Throttle throttle{node};
   logs::Renderer renderer;
   std::uint64_t limit = wire::Body::largest;
+  /// Takes a fence and the bytes queued, and waits. Returns whether to send in spite of the fence.
+  py::function when_full;
   Runtime* earlier = nullptr;
 };
 
@@ -53,18 +56,29 @@ void abandon_all() {
   for (Runtime* each = latest; each != nullptr; each = each->earlier) each->node.abandon();
 }
 
+void destroy(Runtime* runtime) {
+  if (runtime->node.abandoned()) return;  // A forked child has none of its threads.
+  Runtime** place = &latest;
+  while (*place != runtime) place = &(*place)->earlier;
+  *place = runtime->earlier;
+  delete runtime;
+}
+
 /// Python's hold on a mailbox or an inbox.
 template <typename Queue>
 struct Handle {
-  Handle(Runtime& owner, std::shared_ptr<Queue> held) : runtime(owner), queue(std::move(held)) {}
+  Handle(Runtime& owner, std::shared_ptr<Queue> held, bool closes = true)
+      : share(owner.shared_from_this()), runtime(owner), queue(std::move(held)), closes(closes) {}
   Handle(const Handle&) = delete;
   ~Handle() {
     if constexpr (std::is_same_v<Queue, Inbox>)
-      if (!runtime.node.abandoned()) runtime.node.close(*queue);
+      if (closes && !runtime.node.abandoned()) runtime.node.close(*queue);
   }
 
+  std::shared_ptr<Runtime> share;
   Runtime& runtime;
   std::shared_ptr<Queue> queue;
+  bool closes;
 };
 
 /// Waits without the GIL. The main thread looks for signals, so that Ctrl-C gets through.
@@ -87,16 +101,25 @@ bool wait(Runtime& runtime, actor::Queue& queue, std::optional<double> seconds, 
   return false;
 }
 
-/// Holds the sender back while its receivers are too far behind. A process never waits for itself.
+/// Holds the sender back while its receivers are too far behind.
 void make_room(Runtime& runtime, const Message& message) {
   const wire::Header& header = message.header;
-  const wire::Address& self = runtime.node.address();
-  const bool to_self = message.route ? message.route->mesh() == self.mesh &&
-                                           message.route->ranks().index_of(self.rank)
-                                     : header.to == self;
-  const bool to_actor = header.kind == Kind::call && (header.target & wire::lane_bit) == 0;
-  if (to_self || (!to_actor && header.kind != Kind::reply)) return;
-  while (const auto fence = runtime.throttle.admit(message)) wait(runtime, *fence, 1.0, true);
+  // The thread that tells owners of failures must never wait.
+  const bool to_actor = header.kind == Kind::call && (header.target & wire::lane_bit) == 0 &&
+                        message.name != "__supervise__";
+  if (!to_actor && header.kind != Kind::reply) return;
+  for (bool force = false; const auto full = runtime.throttle.admit(message, force);) {
+    const py::tuple arguments =
+        py::make_tuple(std::make_unique<Handle<Inbox>>(runtime, full->fence, false), full->queued);
+    PyObject* result = nullptr;
+    try {
+      result = PyObject_CallObject(runtime.when_full.ptr(), arguments.ptr());
+    } catch (...) {  // Python is ending this thread: see `WithoutGil`.
+      while (true) ::pause();
+    }
+    if (result == nullptr) throw py::error_already_set();
+    force = py::reinterpret_steal<py::object>(result).cast<bool>();
+  }
 }
 
 Message compose(Runtime& runtime, int kind, std::optional<Route> route, Id target, std::string name,
@@ -161,6 +184,9 @@ void bind_queues(py::module_& module) {
       .def("fileno", &Waker::fd)
       .def("take", &Waker::take);
   bind_queue<Mailbox>(module, "Mailbox")
+      .def_property_readonly(
+          "spawned",
+          [](Handle<Mailbox>& self) { return self.runtime.live().is_spawned(*self.queue); })
       .def("poll", pop_message)
       .def("get", [](Handle<Mailbox>& self, bool lead) {
         py::object message = pop_message(self);
@@ -174,6 +200,14 @@ void bind_queues(py::module_& module) {
           "port",
           [](Self& self) { return port_of(self.runtime.node.address(), self.queue->port()); })
       .def_property_readonly("expected", [](Self& self) { return self.queue->expected(); })
+      .def_property_readonly("target", [](Self& self) { return self.queue->target(); })
+      .def("unanswered",
+           [](Self& self) {
+             py::list procs;
+             for (const auto& [mesh, host, rank] : self.runtime.live().unanswered(*self.queue))
+               procs.append(py::make_tuple(mesh, host, rank));
+             return procs;
+           })
       .def("take",
            [](Self& self, std::optional<double> seconds, std::size_t most) {
              wait(self.runtime, *self.queue, seconds, true);
@@ -214,13 +248,13 @@ py::list read_logs(Runtime& self, Id mesh, const std::vector<shape::Rank>& ranks
 }
 
 void bind_node(py::module_& module) {
-  py::class_<Runtime, std::unique_ptr<Runtime, py::nodelete>>(module, "Node")
+  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Node")
       .def(py::init([](int socket, std::tuple<Id, wire::HostId, std::uint32_t> address,
-                       const std::string& directory) {
-        auto* runtime =
-            new Runtime(socket, std::make_from_tuple<wire::Address>(address), directory);
+                       const std::string& directory, py::function when_full) {
+        auto* runtime = new Runtime(socket, std::make_from_tuple<wire::Address>(address), directory,
+                                    std::move(when_full));
         runtime->earlier = std::exchange(latest, runtime);
-        return runtime;
+        return std::shared_ptr<Runtime>(runtime, destroy);
       }))
       .def_readwrite("limit", &Runtime::limit)
       .def("post",
@@ -268,6 +302,8 @@ void bind_node(py::module_& module) {
              self.live().end_actor(actor, rank, static_cast<wire::Outcome>(outcome),
                                    to_body(why, wire::Body::largest));
            })
+      .def("restore_status", [](Runtime& self) { self.live().restore_status(); })
+      .def("forget_logs", [](Runtime& self, Id mesh) { self.live().log_book().forget(mesh); })
       .def("disconnect", [](Runtime& self) { self.live().disconnect(); })
       .def("has_output", [](Runtime& self) { return self.node.log_book().has_news(); })
       .def("output_fd", [](Runtime& self) { return self.node.log_book().fd(); })
@@ -306,6 +342,8 @@ void bind(py::module_& module) {
   module.def("connect_to", [](const std::string& path) { return os::connect_to(path).release(); });
   module.def("context_marker", [](Id context) { return py::bytes(logs::context_marker(context)); });
   module.def("die_with", [](pid_t parent) { os::die_with(parent, SIGKILL); });
+  // The last thing that the interpreter does, after its exit handlers, and with its files closed.
+  module.def("fail_at_exit", [] { Py_AtExit([] { std::exit(1); }); });
   module.attr("PROTOCOL") = int{wire::Header::current_version};
   module.def("buffer_c_output_by_line", [] { ::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ); });
   module.def("flush_c_output", [] { std::fflush(stdout); });

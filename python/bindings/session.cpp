@@ -258,6 +258,7 @@ void bind(py::module_& module) {
                                RankSet(starting)));
            })
       .def("end_rank", &Session::end_rank)
+      .def("forget_mesh", &Session::forget_mesh)
       .def("receive", [](Session& self, MeshId mesh, Rank rank, const std::string& event) {
         self.receive(mesh, rank, json::parse(event));
       });

@@ -112,6 +112,16 @@ std::shared_ptr<Mailbox> Node::mailbox(wire::Id actor) {
   return found == mailboxes_.end() ? nullptr : found->second;
 }
 
+bool Node::is_spawned(const Mailbox& mailbox) {
+  const std::lock_guard lock(mutex_);
+  return mailbox.spawned;
+}
+
+void Node::restore_status() {
+  const std::lock_guard lock(mutex_);
+  if (status_) status_->restore(directory_);
+}
+
 void Node::publish(wire::Id actor, std::uint32_t rank, std::string_view name) {
   const std::lock_guard lock(mutex_);
   if (!status_) status_.emplace(directory_);
@@ -132,14 +142,31 @@ void Node::end_actor(wire::Id actor, std::uint32_t rank, Outcome outcome, wire::
     if (!mailbox) return;
     ended_[actor] = {outcome, why};
     // The notice would fail these calls too, but not those whose replies go to a third party.
-    while (const auto message = mailbox.mapped()->pop(answers))
+    bool stopped = outcome == Outcome::stopped;
+    while (const auto message = mailbox.mapped()->pop(answers)) {
+      stopped = stopped || message->header.kind == Kind::stop;
       if (message->header.reply_port != 0)
         answers.push_back(wire::reply_to(message->header, outcome, why));
+    }
+    if (stopped) note_stopped(actor, answers);
     if (ActorStatus* status = std::exchange(mailbox.mapped()->status, nullptr)) status->mesh = 0;
   }
   post({.header = {.kind = Kind::down, .outcome = outcome, .index = rank, .target = actor},
         .body = std::move(why)});
   send(answers);
+}
+
+void Node::note_stopped(wire::Id actor, Queue::Answers& answers) {
+  Ended& ended = ended_.at(actor);
+  if (std::exchange(ended.stopped, true)) return;
+  if (ended.outcome != Outcome::stopped) {
+    events_->push({.header = {.kind = Kind::stop, .target = actor}}, answers);
+    notify(*events_);
+  }
+  stopped_.push_back(actor);
+  if (stopped_.size() <= kept_stopped) return;
+  ended_.erase(stopped_.front());
+  stopped_.pop_front();
 }
 
 bool Node::wait(Queue& queue, Clock::time_point deadline, bool lead) {
@@ -194,6 +221,11 @@ std::size_t Node::remaining(const Inbox& inbox) {
   return inbox.remaining();
 }
 
+std::vector<wire::Address> Node::unanswered(const Inbox& inbox) {
+  const std::lock_guard lock(mutex_);
+  return inbox.unanswered();
+}
+
 void Node::show_wait(Inbox& inbox, const Mailbox* actor) {
   const std::lock_guard lock(mutex_);
   inbox.show_in(actor == nullptr ? nullptr : actor->status);
@@ -222,6 +254,11 @@ bool Node::read_link() {
                .body = wire::Body(loss)};
       fail_inboxes(*lost_, true);
       dispatch(*lost_, answers);
+      for (const auto& [actor, mailbox] : mailboxes_) {
+        if ((actor & wire::lane_bit) == 0) continue;
+        mailbox->push(*lost_, answers);
+        notify(*mailbox);
+      }
     }
   }
   send(answers);
@@ -246,6 +283,8 @@ void Node::dispatch(Message message, Queue::Answers& answers) {
       fail_inboxes(message, false);
       [[fallthrough]];
     case Kind::shutdown:
+    case Kind::removed:
+    case Kind::restored:
       events_->push(std::move(message), answers);
       return notify(*events_);
     default:
@@ -256,10 +295,11 @@ void Node::dispatch(Message message, Queue::Answers& answers) {
 void Node::deliver_to_actor(Message message, Queue::Answers& answers) {
   const wire::Header& header = message.header;
   const bool is_spawn = header.kind == Kind::spawn;
-  if (is_spawn) ended_.erase(header.target);
+  if (is_spawn && ended_.erase(header.target) > 0) std::erase(stopped_, header.target);
   if (const auto ended = ended_.find(header.target); ended != ended_.end()) {
     if (header.reply_port != 0)
       answers.push_back(wire::reply_to(header, ended->second.outcome, ended->second.why));
+    if (header.kind == Kind::stop) note_stopped(header.target, answers);
     return;
   }
   auto& mailbox = mailboxes_[header.target];

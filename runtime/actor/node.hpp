@@ -1,5 +1,6 @@
 #pragma once
 #include <atomic>
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <mutex>
@@ -21,6 +22,8 @@ namespace viceroy::actor {
 class Node {
  public:
   using Clock = os::Clock;
+  /// How many stopped actors it knows of. Older ones are like those that were never spawned.
+  static constexpr std::size_t kept_stopped = 1024;
 
   /// `directory` is where the actors' status goes.
   Node(os::Fd socket, wire::Address address, std::filesystem::path directory);
@@ -37,13 +40,17 @@ class Node {
   /// Every inbox must be closed. What arrives later is dropped.
   void close(Inbox& inbox);
 
-  /// Gets `down` and `shutdown` notices, and a copy of the first message, less its body, of each
-  /// actor that should start. A `call` there is for a lane, or for an actor not yet spawned.
+  /// Gets the agent's notices, and a copy of the first message, less its body, of each actor that
+  /// should start. A `call` there is for a lane, or for an actor not yet spawned. A `stop` is for
+  /// an actor that had failed. When the agent is gone, the lanes get that notice too.
   const std::shared_ptr<Mailbox>& events() const { return events_; }
   /// Null once the actor has ended.
   std::shared_ptr<Mailbox> mailbox(wire::Id actor);
+  bool is_spawned(const Mailbox& mailbox);
   /// Starts the status of the actor that the calling thread runs.
   void publish(wire::Id actor, std::uint32_t rank, std::string_view name);
+  /// Makes the status file again, after it was removed.
+  void restore_status();
   /// Fails the actor's present and future calls with `why`, and tells those who know it.
   void end_actor(wire::Id actor, std::uint32_t rank, wire::Outcome outcome, wire::Body why);
 
@@ -57,6 +64,7 @@ class Node {
   void disarm(Queue& queue, const Waker& waker, std::uint64_t token);
   std::optional<wire::Message> pop(Queue& queue);
   std::size_t remaining(const Inbox& inbox);
+  std::vector<wire::Address> unanswered(const Inbox& inbox);
   /// Says in the status of `actor` that it waits for `inbox`. Null ends that.
   void show_wait(Inbox& inbox, const Mailbox* actor);
 
@@ -71,6 +79,7 @@ class Node {
   struct Ended {
     wire::Outcome outcome;
     wire::Body why;
+    bool stopped = false;
   };
 
   std::shared_ptr<Inbox> open(std::optional<Inbox::Expected> expected, bool eager);
@@ -78,6 +87,7 @@ class Node {
   bool read_link();
   void dispatch(wire::Message message, Queue::Answers& answers);
   void deliver_to_actor(wire::Message message, Queue::Answers& answers);
+  void note_stopped(wire::Id actor, Queue::Answers& answers);
   void fail_inboxes(const wire::Message& notice, bool everyone);
   void notify(Queue& queue);
 
@@ -93,6 +103,7 @@ class Node {
   std::shared_ptr<Mailbox> events_ = std::make_shared<Mailbox>();
   std::unordered_map<wire::Id, std::shared_ptr<Mailbox>> mailboxes_;
   std::unordered_map<wire::Id, Ended> ended_;
+  std::deque<wire::Id> stopped_;  // Those of `ended_` that may be forgotten, oldest first.
   std::unordered_map<wire::Id, std::shared_ptr<Inbox>> inboxes_;
   wire::Id last_port_;
   std::optional<StatusFile> status_;

@@ -64,6 +64,14 @@ Inbox::Inbox(wire::Id port, std::optional<Expected> expected, bool eager)
   answered_.resize(remaining_);
 }
 
+std::vector<wire::Address> Inbox::unanswered() const {
+  std::vector<wire::Address> procs;
+  if (!expected_ || expected_->per_host) return procs;
+  for (std::size_t slot = 0; slot < answered_.size(); ++slot)
+    if (!answered_[slot]) procs.push_back(expected_->route.at(static_cast<shape::Rank>(slot)));
+  return procs;
+}
+
 bool Inbox::ready() const {
   if (!expected_) return Queue::ready();
   return remaining_ == 0 || (eager_ ? Queue::ready() : failures_ > 0);

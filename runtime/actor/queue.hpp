@@ -63,6 +63,10 @@ class Inbox : public Queue {
   wire::Id port() const { return port_; }
   std::size_t expected() const { return answered_.size(); }
   std::size_t remaining() const { return remaining_; }
+  /// The actor or port that was asked. 0 for a channel, and if agents were.
+  wire::Id target() const { return expected_ && !expected_->per_host ? expected_->actor : 0; }
+  /// The procs that are yet to answer.
+  std::vector<wire::Address> unanswered() const;
 
   bool ready() const override;
   /// A second reply for one position is dropped.

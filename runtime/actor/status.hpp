@@ -48,6 +48,10 @@ class StatusFile {
   explicit StatusFile(const std::filesystem::path& proc_directory);
   /// A cleared slot, or null. Setting its `mesh` to 0 gives it back.
   ActorStatus* claim(wire::Id mesh);
+  /// Makes the file again, after it was removed.
+  void restore(const std::filesystem::path& proc_directory) {
+    mapping_.restore(proc_directory / "status");
+  }
 
  private:
   os::Mapping mapping_;

@@ -15,7 +15,7 @@ std::vector<std::uint64_t> flow_key(const wire::Message& message) {
 }
 }  // namespace
 
-std::shared_ptr<Inbox> Throttle::admit(const wire::Message& message) {
+std::optional<Throttle::Full> Throttle::admit(const wire::Message& message, bool force) {
   const std::lock_guard lock(mutex_);
   if (flows_.size() >= sweep_at_) {
     for (auto& [key, flow] : flows_) retire_fences(flow);
@@ -30,11 +30,13 @@ std::shared_ptr<Inbox> Throttle::admit(const wire::Message& message) {
     const wire::Route route = message.route.value_or(wire::Route::to(message.header.to));
     flow.fences.emplace_back(node_.request({header, route}, false), flow.unfenced);
     flow.fenced += std::exchange(flow.unfenced, 0);
+    flow.forced = false;
   }
   retire_fences(flow);
-  if (flow.fenced >= window) return flow.fences.front().first;
+  flow.forced = flow.forced || force;
+  if (flow.fenced >= window && !flow.forced) return Full{flow.fences.front().first, flow.fenced};
   flow.unfenced += message.body.size() + overhead;
-  return nullptr;
+  return std::nullopt;
 }
 
 void Throttle::retire_fences(Flow& flow) {

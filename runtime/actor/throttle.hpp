@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "actor/node.hpp"
@@ -22,14 +23,20 @@ class Throttle {
 
   explicit Throttle(Node& node) : node_(node) {}
 
-  /// Returns null if `message` may be posted now, and counts it. Otherwise returns an inbox to wait
-  /// for before asking again.
-  std::shared_ptr<Inbox> admit(const wire::Message& message);
+  struct Full {
+    std::shared_ptr<Inbox> fence;  // To wait for before asking again.
+    std::uint64_t queued = 0;      // Bytes.
+  };
+
+  /// Returns nothing if `message` may be posted now, and counts it. With `force` it may, and so may
+  /// the rest of a stride: that is for receivers that wait for the sender.
+  std::optional<Full> admit(const wire::Message& message, bool force = false);
 
  private:
   struct Flow {
     std::uint64_t unfenced = 0;
     std::uint64_t fenced = 0;
+    bool forced = false;  // Until the next fence.
     std::deque<std::pair<std::shared_ptr<Inbox>, std::uint64_t>> fences;
   };
 

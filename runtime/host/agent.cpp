@@ -1,14 +1,12 @@
 #include "host/agent.hpp"
 
 #include <sched.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
-
-#include "os/socket.hpp"
+#include <iostream>
 
 namespace viceroy::host {
 using namespace std::chrono_literals;
@@ -21,12 +19,6 @@ namespace {
 constexpr auto longest_parking = 30s;
 constexpr auto lingering = 100us;
 
-std::filesystem::path make_host_directory(const std::filesystem::path& parent, wire::HostId host) {
-  auto directory = parent / ("host-" + std::to_string(host));
-  std::filesystem::create_directory(directory);
-  return directory;
-}
-
 Message down(const Address& who, Outcome outcome, const std::string& why) {
   return {.header = {.kind = Kind::down, .outcome = outcome, .from = who}, .body = wire::Body(why)};
 }
@@ -36,26 +28,52 @@ Outcome outcome_of(const Proc& proc) { return proc.stop_reason ? Outcome::stoppe
 
 Agent::Agent(Settings settings)
     : host_(settings.terms.host),
-      directory_(make_host_directory(settings.directory, host_)),
       python_(std::move(settings.python)),
       name_(std::move(settings.name)),
-      procs_(loop_, arrivals_, directory_, name_,
+      folder_(loop_, settings.owned, settings.directory / ("host-" + std::to_string(host_)),
+              [this](os::Fd socket) { accept_guest(std::move(socket)); }),
+      procs_(loop_, arrivals_, folder_.path(), name_,
              {[this](Message message) { send(std::move(message)); }, [this] { handle_arrivals(); },
               [this](Proc& proc) { proc_ended(proc); }}),
       cluster_(loop_, arrivals_, settings.terms,
                {[this](wire::HostId lost, const std::string& why) { host_lost(lost, why); },
                 [this](const std::string& why) { stop(why); }}),
       combiner_(loop_, [this](Message reply) { send(std::move(reply)); }),
-      listener_(os::listen_at(directory_ / "socket")),
       exits_(loop_, {SIGCHLD}, [this](int) { reap(); }) {
-  watches_.emplace_back(loop_, listener_.get(), [this] { accept_guest(); });
+  try {
+    watchdog_.emplace();
+  } catch (const std::system_error& error) {
+    std::cerr << "viceroy agent: what procs start will outlive a SIGKILL of this agent: "
+              << error.what() << '\n';
+  }
+  maintain();
+}
+
+void Agent::maintain() {
+  restore_folder();
+  folder_.maintain();
+  procs_.check_oom_kills();
+  loop_.after(1s, [this] { maintain(); });
+}
+
+void Agent::restore_folder() try {
+  if (!folder_.restore()) return;
+  folder_is_lost_ = false;
+  procs_.for_each([this](const Proc& proc) {
+    if (proc.pid == 0 && !proc.output) return;  // A guest has no folder.
+    std::filesystem::create_directory(proc.directory);
+    deliver({.header = {.kind = Kind::restored, .to = proc.address}});
+  });
+} catch (const std::exception& error) {
+  if (!std::exchange(folder_is_lost_, true))
+    std::cerr << "viceroy agent: cannot make its folder again: " << error.what() << '\n';
 }
 
 void Agent::serve_controller(os::Fd socket) {
   auto peer = std::make_unique<Peer>(loop_, std::move(socket), arrivals_);
   peer->on_close = [this] { stop("its controller ended"); };
   procs_.adopt(wire::controller, ::getppid(), std::move(peer));
-  recruiter_.emplace(loop_, cluster_, directory_.parent_path(), python_);
+  recruiter_.emplace(loop_, cluster_, folder_.path(), python_);
 }
 
 bool Agent::has_procs() {
@@ -85,9 +103,7 @@ std::string Agent::run() {
   return *stopped_;
 }
 
-void Agent::accept_guest() {
-  os::Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  if (!socket) return;
+void Agent::accept_guest(os::Fd socket) {
   const auto place = strangers_.emplace(
       strangers_.end(), std::make_unique<Peer>(loop_, std::move(socket), arrivals_));
   Peer* peer = place->get();
@@ -167,6 +183,7 @@ void Agent::send(Message message) {
 /// Gives a message with a route to its procs on this host.
 void Agent::cast(Message message) {
   if (message.header.kind == Kind::control) return control(message);
+  if (message.header.kind == Kind::spawn) restore_folder();
   const wire::Route route = *std::exchange(message.route, std::nullopt);
   const auto span = route.span_of(host_);
   combiner_.expect(message.header, span.end - span.begin);

@@ -9,8 +9,10 @@
 
 #include "host/cluster.hpp"
 #include "host/combiner.hpp"
+#include "host/host_folder.hpp"
 #include "host/procs.hpp"
 #include "host/recruiter.hpp"
+#include "os/descendants.hpp"
 #include "os/errands.hpp"
 #include "os/signals.hpp"
 
@@ -26,7 +28,8 @@ namespace viceroy::host {
 class Agent {
  public:
   struct Settings {
-    std::filesystem::path directory;  // It makes a folder of its own in there.
+    os::OwnFolder& owned;
+    std::filesystem::path directory;  // `owned`, or in it. It makes a folder of its own in there.
     std::string python;               // Runs the procs that other hosts spawn here.
     std::string name;
     Terms terms;
@@ -45,7 +48,9 @@ class Agent {
   void stop(const std::string& why);
 
  private:
-  void accept_guest();
+  void accept_guest(os::Fd socket);
+  void maintain();
+  void restore_folder();
   void reap();
   void handle_arrivals();
   void handle(wire::Message message);
@@ -65,15 +70,18 @@ class Agent {
   bool control_hosts(const wire::Message& message);
   void start_procs(const wire::Message& message);
   void stop_procs(const wire::Message& message);
+  void unlist(wire::Id mesh);
   void serve(const wire::Message& message);
   std::vector<wire::Address> addresses_here(const wire::Message& message) const;
   void answer(const wire::Header& request, std::string_view text);
 
   const wire::HostId host_;
-  const std::filesystem::path directory_;
   const std::string python_;
   const std::string name_;
+  std::optional<os::Watchdog> watchdog_;
   os::EventLoop loop_;
+  HostFolder folder_;
+  bool folder_is_lost_ = false;  // It could not be restored, and that has been said.
   std::vector<wire::Message> arrivals_;
   Procs procs_;
   Cluster cluster_;
@@ -86,9 +94,7 @@ class Agent {
   std::vector<wire::Address> unflushed_;
   std::list<std::unique_ptr<Peer>> strangers_;  // Guests that have sent nothing yet.
   os::Errands services_{loop_};
-  os::Fd listener_;
   os::Signals exits_;
-  std::list<os::EventLoop::Watch> watches_;
   std::optional<std::string> stopped_;
 };
 }  // namespace viceroy::host

@@ -82,9 +82,9 @@ void Agent::control(const Message& message) try {
     meshes_[header.target] = text;
     actors_on_[json::parse(text).at("procs")].insert(header.target);
   } else if (operation == "unlist") {
-    meshes_.erase(header.target);
     if (const auto actors = actors_on_.extract(header.target))
-      for (const wire::Id mesh : actors.mapped()) meshes_.erase(mesh);
+      for (const wire::Id mesh : actors.mapped()) unlist(mesh);
+    unlist(header.target);
     for (auto& [procs, actors] : actors_on_) actors.erase(header.target);
   } else if (operation == "meshes") {
     json all = json::array();
@@ -99,6 +99,11 @@ void Agent::control(const Message& message) try {
   refuse(request, Outcome::error, error.what());
 }
 
+void Agent::unlist(wire::Id mesh) {
+  if (meshes_.erase(mesh) > 0)
+    deliver({.header = {.kind = wire::Kind::removed, .to = wire::controller, .target = mesh}});
+}
+
 /// Returns whether the request was one about hosts.
 bool Agent::control_hosts(const Message& message) {
   const std::string& operation = message.name;
@@ -107,6 +112,7 @@ bool Agent::control_hosts(const Message& message) {
   const auto done = [this, header = message.header](const std::string& result) {
     answer(header, result);
   };
+  if (operation == "attach_hosts") restore_folder();  // Stand-ins for hosts keep theirs in it.
   if (operation == "attach_hosts")
     done(std::to_string(recruiter_.value().attach(json::parse(text))));
   else if (operation == "await_hosts")
@@ -137,6 +143,7 @@ void Agent::start_procs(const Message& message) {
   watchers_[mesh].insert(message.header.from);
   Launch launch = read_launch(message);
   if (message.header.from.host != host_) move_launch(launch, message, python_);
+  restore_folder();
   procs_.start(addresses_here(message), launch);
   if (const auto waiting = parked_.extract(mesh))
     for (Message& each : waiting.mapped()) deliver(std::move(each));
@@ -148,11 +155,10 @@ void Agent::stop_procs(const Message& message) {
   const std::chrono::duration<double> patience(message.extent.empty() ? 10
                                                                       : std::stod(message.extent));
   const auto addresses = addresses_here(message);
-  const bool all_here = std::cmp_equal(addresses.size(), message.route->per_host());
   procs_.stop(addresses, std::string(message.body.text()),
               std::chrono::duration_cast<os::Clock::duration>(patience),
-              [this, all_here, header = message.header](const auto& killed) {
-                if (all_here) watchers_.erase(header.target);
+              [this, header = message.header](const auto& killed) {
+                if (!procs_.has_mesh(header.target)) watchers_.erase(header.target);
                 answer(header, to_text(killed));
               });
 }

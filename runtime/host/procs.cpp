@@ -18,6 +18,7 @@ using wire::Address;
 
 namespace {
 constexpr std::size_t kept_zygotes = 4;
+constexpr std::size_t kept_epitaphs = 1024;
 /// A zygote that has had no CPU for less than this may only be waiting for one, or for a disk.
 constexpr os::Clock::duration least_zygote_patience = 2s;
 
@@ -56,6 +57,18 @@ Proc* Procs::find(const Address& address) {
 
 void Procs::for_each(const std::function<void(Proc&)>& visit) {
   for (auto& [address, proc] : procs_) visit(proc);
+}
+
+bool Procs::has_mesh(wire::Id mesh) const {
+  const auto first = procs_.lower_bound({.mesh = mesh});
+  return first != procs_.end() && first->first.mesh == mesh;
+}
+
+void Procs::add_epitaph(wire::Id mesh, std::string text) {
+  if (epitaphs_.insert_or_assign(mesh, std::move(text)).second) epitaph_order_.push_back(mesh);
+  if (epitaph_order_.size() <= kept_epitaphs) return;
+  epitaphs_.erase(epitaph_order_.front());
+  epitaph_order_.pop_front();
 }
 
 const std::string* Procs::epitaph(wire::Id mesh) const {
@@ -202,10 +215,12 @@ void Procs::reaped(pid_t pid, int status, const rusage& usage) {
     gone->exited(describe_status(status));
   } else if (const auto known = by_pid_.extract(pid)) {
     ::killpg(pid, SIGKILL);  // Its workers and subprocesses.
+    const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     end(procs_.at(known.mapped()),
-        {.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
+        {.signal = signal,
          .code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-         .peak_memory = usage.ru_maxrss * 1024},
+         .peak_memory = usage.ru_maxrss * 1024,
+         .out_of_memory = signal == SIGKILL && oom_kills_.claim(count_oom_kills())},
         describe_status(status));
   } else if (std::ranges::all_of(zygotes_, [](const auto& each) { return each.second->idle(); })) {
     reaped_early_.clear();
@@ -275,7 +290,7 @@ void Procs::finish_stops() {
     if (std::ranges::any_of(stop.addresses, alive)) return false;
     for (const Address& address : stop.addresses)
       if (const Proc* proc = find(address)) {
-        epitaphs_[address.mesh] = proc->stop_reason.value_or(proc->fate);
+        add_epitaph(address.mesh, proc->stop_reason.value_or(proc->fate));
         forget(address);
       }
     stop.done(stop.killed);
@@ -284,4 +299,10 @@ void Procs::finish_stops() {
 }
 
 void Procs::pump_output() { pipes_.poll(false); }
+
+void Procs::check_oom_kills() {
+  oom_kills_.expire(count_oom_kills(), [this] {
+    return std::ranges::any_of(by_pid_, [](auto& each) { return is_being_killed(each.first); });
+  });
+}
 }  // namespace viceroy::host

@@ -1,6 +1,7 @@
 #pragma once
 #include <sys/resource.h>
 
+#include <deque>
 #include <filesystem>
 #include <list>
 #include <map>
@@ -10,6 +11,7 @@
 #include <unordered_map>
 
 #include "host/launch.hpp"
+#include "host/oom_kills.hpp"
 #include "host/peer.hpp"
 #include "host/proc_output.hpp"
 #include "host/service.hpp"
@@ -54,7 +56,8 @@ class Procs {
 
   Proc* find(const wire::Address& address);
   void for_each(const std::function<void(Proc&)>& visit);
-  /// Why a mesh that was here no longer is. Null if it is here, or never was.
+  bool has_mesh(wire::Id mesh) const;
+  /// Why a mesh that was here no longer is. Null if it is here, never was, or went long ago.
   const std::string* epitaph(wire::Id mesh) const;
 
   /// Serves a process that something else started, until `forget`.
@@ -71,6 +74,8 @@ class Procs {
   void reaped(pid_t pid, int status, const rusage& usage);
   /// Forwards the output that has been written so far, which must precede `arrivals`.
   void pump_output();
+  /// Call it every second.
+  void check_oom_kills();
 
  private:
   struct Stop {
@@ -91,6 +96,7 @@ class Procs {
   void end(Proc& proc, Exit exit, const std::string& how);
   void watch_stops();
   void finish_stops();
+  void add_epitaph(wire::Id mesh, std::string text);
 
   os::EventLoop& loop_;
   os::EventLoop pipes_;
@@ -103,6 +109,8 @@ class Procs {
   std::unordered_map<pid_t, wire::Address> by_pid_;
   std::map<pid_t, std::pair<int, rusage>> reaped_early_;  // Before the zygote named them.
   std::map<wire::Id, std::string> epitaphs_;
+  std::deque<wire::Id> epitaph_order_;  // Oldest first.
+  OomKills oom_kills_{count_oom_kills()};
   std::list<std::pair<std::string, std::unique_ptr<Zygote>>> zygotes_;  // Latest used first.
   std::uint64_t batches_ = 0;
   std::list<Stop> stops_;

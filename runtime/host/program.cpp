@@ -25,10 +25,10 @@ void allow_many_files() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-void serve_controller(const std::filesystem::path& directory, const std::string& python) {
+void serve_controller(os::OwnFolder& folder, const std::string& python) {
   std::random_device random;
   const Terms terms{.session = std::uniform_int_distribution<wire::Id>(1)(random)};
-  Agent agent({directory, python, os::host_name(), terms});
+  Agent agent({folder, folder.path(), python, os::host_name(), terms});
   const os::Signals signals(agent.loop(), {SIGTERM, SIGINT, SIGHUP}, [&](int signal) {
     agent.loop().after(signal == SIGTERM ? last_words : std::chrono::seconds(0),
                        [&] { agent.stop("its controller's agent was told to end"); });
@@ -47,19 +47,22 @@ void serve_controllers(const std::filesystem::path& base, const std::string& pyt
 }  // namespace
 
 int run_agent(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 2 && arguments.size() != 3) {
+  const bool is_watchdog = arguments.size() == 1 && arguments[0] == os::Watchdog::argument;
+  if (!is_watchdog && arguments.size() != 2 && arguments.size() != 3) {
     std::cerr << "viceroy-agent is started by Viceroy. To serve this host, run `viceroy agent`\n";
     return 2;
   }
-  const bool is_host_0 = arguments.size() == 2;
   ::signal(SIGPIPE, SIG_IGN);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   allow_many_files();
 
   int status = 0;
+  std::optional<os::OwnFolder> folder;  // It goes after the processes that write to it.
   try {
-    if (is_host_0)
-      serve_controller(arguments[0], arguments[1]);
+    if (is_watchdog)
+      os::Watchdog::run();
+    else if (arguments.size() == 2)
+      serve_controller(folder.emplace(arguments[0]), arguments[1]);
     else
       serve_controllers(arguments[0], arguments[1], os::Fd(std::stoi(arguments[2])));
   } catch (const std::exception& error) {
@@ -67,8 +70,6 @@ int run_agent(const std::vector<std::string>& arguments) {
     status = 1;
   }
   os::kill_descendants();
-  std::error_code ignored;
-  if (is_host_0) std::filesystem::remove_all(arguments[0], ignored);
   return status;
 }
 }  // namespace viceroy::host

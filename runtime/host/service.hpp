@@ -18,6 +18,7 @@ struct Exit {
   long peak_memory = 0;  // Bytes resident.
   double time = 0;       // Seconds since the epoch.
   std::string last_output;
+  bool out_of_memory = false;  // The OOM killer sent the signal, as far as can be told.
 };
 
 /// One proc of this host, as it was when a request arrived.

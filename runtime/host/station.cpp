@@ -168,11 +168,10 @@ json Station::join(const json& question) {
     return {{"later", "its agent is serving another controller, on " + controller_}};
   }
   controller_ = question.at("from");
-  fs::create_directory(folder_.path() / "session");
   // Agents that share a machine, as stand-ins for hosts, need names of their own.
   const auto suffix = endpoint_.starts_with("ipc") ? "/" + std::to_string(terms.host) : "";
-  agent_.emplace(
-      Agent::Settings{folder_.path() / "session", python_, os::host_name() + suffix, terms});
+  agent_.emplace(Agent::Settings{folder_, folder_.path() / "session", python_,
+                                 os::host_name() + suffix, terms});
   agent_->cluster().connect(board_);
   return {{"was", former_.session == terms.session ? former_.host : 0}};
 }

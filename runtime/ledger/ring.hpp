@@ -67,6 +67,8 @@ class Ring {
   void set_state(Id id, State state, float device_seconds = 0);
   void set_sequence(Id id, std::uint64_t sequence);
   void clear();
+  /// Makes its file again, after that was removed.
+  void restore(const std::filesystem::path& path) { mapping_.restore(path); }
 
  private:
   Entry* find(Id id);

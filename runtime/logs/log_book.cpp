@@ -87,6 +87,15 @@ LogBook::Batch LogBook::take(double patience, double bulk_patience) {
   return batch;
 }
 
+void LogBook::forget(wire::Id mesh) {
+  const std::lock_guard lock(mutex_);
+  for (auto log = logs_.lower_bound({mesh, 0}); log != logs_.end() && log->first.first == mesh;) {
+    trim(log->second, 0);
+    log = logs_.erase(log);
+  }
+  std::erase_if(active_, [mesh](const wire::Address& proc) { return proc.mesh == mesh; });
+}
+
 std::vector<Entry> LogBook::read(wire::Id mesh, shape::Rank rank) const {
   const std::lock_guard lock(mutex_);
   const auto found = logs_.find({mesh, rank});

@@ -43,6 +43,8 @@ class LogBook {
   Batch take(double patience, double bulk_patience);
   /// What is kept of a proc, oldest first.
   std::vector<Entry> read(wire::Id mesh, shape::Rank rank) const;
+  /// Drops what is kept of a mesh.
+  void forget(wire::Id mesh);
 
  private:
   struct Stream {

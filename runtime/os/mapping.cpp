@@ -1,5 +1,6 @@
 #include "os/mapping.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "os/error.hpp"
@@ -13,6 +14,16 @@ Mapping::Mapping(const Fd& file, std::size_t size, Access access, std::size_t of
   check(address == MAP_FAILED ? -1 : 0, "cannot map a file into memory");
   data_ = static_cast<char*>(address);
   size_ = size;
+}
+
+void Mapping::restore(const std::filesystem::path& path) {
+  const std::filesystem::path unfinished = path.string() + ".new";
+  const Fd file = Fd::open(unfinished, O_RDWR | O_CREAT | O_TRUNC);
+  file.write_all({data_, size_});
+  void* address =
+      ::mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0);
+  check(address == MAP_FAILED ? -1 : 0, "cannot map a file into memory");
+  std::filesystem::rename(unfinished, path);
 }
 
 Mapping::~Mapping() {

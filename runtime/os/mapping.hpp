@@ -21,6 +21,10 @@ class Mapping {
   }
   ~Mapping();
 
+  /// For a whole file, mapped to write, that has been removed: makes it again with the same bytes,
+  /// and maps that at the same address. Nothing may write meanwhile.
+  void restore(const std::filesystem::path& path);
+
   char* data() const { return data_; }
   std::size_t size() const { return size_; }
 

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
@@ -9,6 +11,14 @@
 
 namespace viceroy::os {
 namespace fs = std::filesystem;
+
+namespace {
+uid_t owner_of(const fs::path& path) {
+  struct stat status{};
+  check(::lstat(path.c_str(), &status), "cannot find " + path.string());
+  return status.st_uid;
+}
+}  // namespace
 
 OwnFolder::OwnFolder(const fs::path& base, const std::string& prefix) {
   // Held so that nobody takes a folder for abandoned between its making and its locking.
@@ -22,9 +32,39 @@ OwnFolder::OwnFolder(const fs::path& base, const std::string& prefix) {
   }
   std::string pattern = base / (prefix + "XXXXXX");
   check(::mkdtemp(pattern.data()) == nullptr ? -1 : 0, "cannot make a folder in " + base.string());
-  path_ = pattern;
+  take(pattern);
+}
+
+OwnFolder::OwnFolder(fs::path path) { take(std::move(path)); }
+
+void OwnFolder::take(fs::path path) {
+  path_ = std::move(path);
+  fs::path parent;
+  for (const fs::path& part : path_) {
+    parent /= part;
+    owners_[parent] = owner_of(parent);
+  }
+  lock();
+}
+
+void OwnFolder::lock() {
   lock_ = Fd::open(path_, O_RDONLY);
-  check(::flock(lock_.get(), LOCK_EX), "cannot lock " + pattern);
+  check(::flock(lock_.get(), LOCK_EX), "cannot lock " + path_.string());
+}
+
+void OwnFolder::restore() {
+  for (const auto& [path, owner] : owners_) {
+    const bool made = ::mkdir(path.c_str(), 0700) == 0;
+    if (const uid_t now = owner_of(path); now != owner && now != ::geteuid())
+      throw std::runtime_error(path.string() + " was removed, and another user has made it again");
+    if (made && path == path_) lock();
+  }
+}
+
+void OwnFolder::touch() const {
+  std::error_code gone;
+  for (fs::recursive_directory_iterator at(path_, gone), end; at != end; at.increment(gone))
+    ::utimensat(AT_FDCWD, at->path().c_str(), nullptr, AT_SYMLINK_NOFOLLOW);
 }
 
 OwnFolder::~OwnFolder() {

@@ -3,14 +3,11 @@
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 
 #include "os/error.hpp"
 #include "os/fd.hpp"
@@ -23,19 +20,6 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   for (const auto& string : strings) pointers.push_back(const_cast<char*>(string.c_str()));
   pointers.push_back(nullptr);
   return pointers;
-}
-
-std::vector<pid_t> children() {
-  std::vector<pid_t> found;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    // "pid (name) state parent ...", where the name may hold anything.
-    std::string stat;
-    std::getline(std::ifstream(entry.path() / "stat"), stat, '\0');
-    const auto name_end = stat.rfind(") ");
-    if (name_end != std::string::npos && std::stoi(stat.substr(name_end + 3)) == ::getpid())
-      found.push_back(std::stoi(stat));
-  }
-  return found;
 }
 }  // namespace
 
@@ -73,13 +57,6 @@ void kill_group(pid_t leader) {
   if (leader <= 1) return;
   ::kill(leader, SIGKILL);
   ::kill(-leader, SIGKILL);
-}
-
-void kill_descendants() {
-  for (auto left = children(); !left.empty(); left = children()) {
-    for (const pid_t child : left) kill_group(child);
-    for (const pid_t child : left) ::waitpid(child, nullptr, __WALL);
-  }
 }
 
 void die_with(pid_t parent, int signal) {

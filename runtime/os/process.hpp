@@ -18,9 +18,6 @@ pid_t spawn(const Command& command, const std::vector<int>& fds);
 /// Kills a process that leads a process group, and the group.
 void kill_group(pid_t leader);
 
-/// Kills and reaps children until none is left. In a subreaper that ends every descendant.
-void kill_descendants();
-
 /// Has this process get `signal` when `parent` exits, or now if it already has.
 void die_with(pid_t parent, int signal);
 

@@ -22,7 +22,9 @@ enum class Kind : std::uint8_t {
   down,      // The actor `target` of the proc `from` has ended; 0 is the proc, and mesh 0 the host.
   shutdown,  // Stop every actor, and exit.
   output,    // What the proc `from` wrote to its descriptor `index`.
-  last = output,
+  removed,   // To the controller: all of the mesh `target` has been stopped for good.
+  restored,  // The process's folder was removed, and is there again, empty.
+  last = restored,
 };
 
 enum class Outcome : std::uint8_t {

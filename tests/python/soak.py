@@ -1,7 +1,8 @@
 """A long day in two notebooks, after which all that they use must be as it began: `./dev soak`.
 
-Both kernels train, stop at breakpoints, are interrupted, lose ranks and run cells again. One is
-also restarted. The other is not, and keeps one mesh throughout, since a restart hides leaks.
+Both kernels train, stop at breakpoints, are interrupted, lose ranks, spawn and stop actors, and
+run cells again. One is also restarted. The other is not, and keeps one mesh throughout, since a
+restart hides leaks.
 """
 
 import argparse
@@ -32,7 +33,7 @@ import gc, os, signal, time
 import torch
 import torch.distributed as dist
 from viceroy import debug
-from viceroy.actor import Actor, ActorError, SupervisionError, current_rank, endpoint, this_host
+from viceroy.actor import Actor, context, current_rank, endpoint, this_host
 from viceroy.spmd import setup_torch_elastic_env
 
 class Trainer(Actor):
@@ -67,6 +68,18 @@ class Trainer(Actor):
     @endpoint
     def pid(self):
         return os.getpid()
+
+    @endpoint
+    def procs(self):
+        return context().actor_instance.proc_mesh
+
+class Visitor(Actor):
+    def __init__(self, state):
+        self.state = state
+
+    @endpoint
+    def divide(self, by):
+        return len(self.state) / by
 
 def start(name):
     procs = this_host().spawn_procs({"gpus": 2}, name=f"{name}_procs")
@@ -134,6 +147,18 @@ def run_cells_again(kernel, mesh):
     kernel.run(SPAWN)
 
 
+def spawn_and_stop_actors(kernel, mesh):
+    """On the procs of a mesh that stays. The last one fails before it is stopped."""
+    kernel.run(f"""
+procs = {mesh}.procs.call().get(100).get(0)
+for number in range(20):
+    visitors = procs.spawn(f"visitors{{number}}", Visitor, os.urandom(1 << 18))
+    assert visitors.divide.call(1 << 18).get(100).values() == [1, 1]
+    if number == 19:
+        visitors.divide.broadcast(0)
+    visitors.stop().exception(100)""")
+
+
 def restart(kernel, mesh):
     how = random.choice(["politely", "by force", "after a crash"])
     if how == "after a crash":
@@ -149,6 +174,7 @@ ACTIVITIES = [
     raise_on_a_rank,
     kill_a_rank,
     run_cells_again,
+    spawn_and_stop_actors,
 ]
 
 

@@ -1,15 +1,34 @@
 """Ports: addresses that values can be sent to from anywhere."""
 
-from typing import Any
+import weakref
+from typing import Any, Self
 
 from viceroy._runtime import instance, pickling, wire
 from viceroy._runtime.errors import ActorError, RemoteFailure, SupervisionError
 from viceroy._runtime.future import Future
 from viceroy._runtime.waiting import Source
 
+_holders: "weakref.WeakKeyDictionary[Port[Any], int]" = weakref.WeakKeyDictionary()
+"""The ports in this process, each with the mesh of the actor that made or received it."""
+
+
+def has_port(who: instance.Instance, address: wire.PortAddress) -> bool:
+    """A thread that is no actor's may be working for any."""
+    ports = filter(None, (reference() for reference in _holders.keyrefs()))
+    return any(
+        vars(port).get("_address") == address
+        and (who is instance.root or _holders[port] == who.mesh.id)
+        for port in ports
+    )
+
 
 class Port[R]:
     """The sending end of a channel, or of a call's reply. It can travel in messages."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        port = super().__new__(cls)  # Unpickling comes this way too.
+        _holders[port] = instance.here().mesh.id
+        return port
 
     def __init__(
         self, address: wire.PortAddress | None, index: int | None = None, once: bool = False

@@ -7,12 +7,15 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from viceroy import config
-from viceroy._native.node import Node, Route
+from viceroy._native.node import Inbox, Node, Route
 from viceroy._runtime import hooks, places, wire
 from viceroy._runtime.places import ControllerInfo as ControllerInfo
 from viceroy._runtime.places import NoController as NoController
@@ -34,6 +37,13 @@ class Connection:
     """Each controller numbers its hosts from 1."""
     attached_hosts: dict[str, int] = field(default_factory=dict)
     """The latest number of each address that this process has attached."""
+    threads: weakref.WeakSet[threading.Thread] = field(default_factory=weakref.WeakSet)
+    """Those that end when the connection does."""
+
+    def start_thread(self, name: str, function: Callable[..., None], *args: object) -> None:
+        thread = threading.Thread(target=function, args=args, name=name, daemon=True)
+        thread.start()
+        self.threads.add(thread)
 
     def host_address(self) -> str:
         """Where the other hosts reach this one. Loopback if they are all on this machine."""
@@ -100,10 +110,16 @@ def attach(
     global _connection
     mesh, host, rank = address
     proc_directory = directory / f"host-{host}" / f"{mesh}-{rank}"
-    node = Node(socket_fd, address, os.fsencode(proc_directory))
+    node = Node(socket_fd, address, os.fsencode(proc_directory), _wait_for_room)
     node.limit = config.get("codec_max_frame_length")
     _connection = Connection(node, role, address, directory, proc_directory)
     return _connection
+
+
+def _wait_for_room(fence: Inbox, queued: int) -> bool:
+    from viceroy._runtime import backpressure
+
+    return backpressure.wait_for_room(fence, queued)
 
 
 def start_events() -> None:
@@ -134,7 +150,7 @@ def _start_controller() -> Connection:
     connection.agent = agent
     connection.ask_agent("meshes")  # Once it answers, it also listens for guests.
     start_events()
-    output.start(connection.node)
+    output.start(connection)
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     hooks.run("start_controller")
@@ -153,6 +169,9 @@ def shut_down() -> None:
     finally:
         output.stop(connection.node)
         discard(connection)
+    deadline = time.monotonic() + 1  # A lane may be in the middle of a guest's long request.
+    for thread in set(connection.threads) - {threading.current_thread()}:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def discard(connection: Connection) -> None:
@@ -175,9 +194,11 @@ def _at_exit() -> None:
     from viceroy._runtime import supervision
 
     if _parent is None:
-        supervision.exiting()
-        shut_down()
-        supervision.exit_if_faulted()
+        try:
+            supervision.exiting()
+            shut_down()
+        finally:
+            supervision.fail_if_faulted()
 
 
 def _forget_in_child() -> None:

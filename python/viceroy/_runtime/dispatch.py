@@ -18,6 +18,7 @@ from viceroy._runtime import (
     ownership,
     pickling,
     remote_cells,
+    waiting,
     wire,
 )
 from viceroy._runtime.awaiting import until_ready
@@ -150,6 +151,7 @@ class Runner:
         self._serial += 1
         self.instance.message = message
         self.instance.link.context = message.context
+        self.instance.link.last_read = waiting.next_moment()
         instance.handling.set(message)
         if output.pipes is not None:
             output.pipes.enter(message.context)

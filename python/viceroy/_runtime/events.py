@@ -19,6 +19,7 @@ from viceroy._runtime import (
     output,
     ownership,
     services,
+    stopped_meshes,
     supervision,
     wire,
 )
@@ -40,7 +41,7 @@ def _thread(name: str, function: Callable[..., None], *args: object) -> None:
 def start(connection: Connection) -> None:
     if connection.role != "proc":
         bootstrapped.set()
-    _thread("viceroy-events", _Events(connection).run)
+    connection.start_thread("viceroy-events", _Events(connection).run)
 
 
 _tickets = itertools.count(1)
@@ -64,7 +65,6 @@ class _Events:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._node = connection.node
-        self._spawned: set[int] = set()
         self._starting = 0
         self._started = threading.Condition()
 
@@ -80,6 +80,13 @@ class _Events:
     def _handle(self, event: Message) -> None:
         if event.kind == wire.DOWN:
             self._on_down(event)
+        elif event.kind == wire.REMOVED:
+            stopped_meshes.add(event.target)
+        elif event.kind == wire.RESTORED:
+            self._node.restore_status()
+            hooks.run("folder_restored")
+        elif event.kind == wire.STOP:
+            hooks.run("failed_actor_stopped", event.target)
         elif event.method == "catch_up" and event.kind == wire.SHUTDOWN:
             if handled := _catching_up.get(event.context):
                 handled.set()
@@ -90,9 +97,10 @@ class _Events:
         elif event.kind == wire.SPAWN:
             self._start_actor(mailbox)
         elif event.target & wire.LANE_BIT:
-            _thread(f"viceroy-{event.method}", services.serve_lane, self._node, mailbox)
+            name = f"viceroy-{event.method}"
+            self._connection.start_thread(name, services.serve_lane, self._node, mailbox)
         else:
-            self._await_spawn(event)
+            self._await_spawn(event, mailbox)
 
     def _on_down(self, notice: Message) -> None:
         mesh, _, rank = notice.sender
@@ -104,12 +112,12 @@ class _Events:
                 hooks.run("actor_down", notice.target, notice.index, reason)
         supervision.on_down(notice)
 
-    def _await_spawn(self, event: Message) -> None:
+    def _await_spawn(self, event: Message, mailbox: Mailbox) -> None:
         """A message from another host may come before the spawn. Otherwise there will be none."""
 
         def give_up() -> None:
-            if event.target not in self._spawned:
-                why = wire.from_text("the actor was never spawned on this proc")
+            if not mailbox.spawned:
+                why = wire.from_text("it was never spawned on this proc, or was stopped long ago")
                 self._node.end_actor(event.target, 0, wire.STOPPED, why)
 
         timer = threading.Timer(config.seconds("message_delivery_timeout"), give_up)
@@ -118,7 +126,6 @@ class _Events:
 
     def _start_actor(self, mailbox: Mailbox) -> None:
         first = Message(*mailbox.get(False))
-        self._spawned.add(first.target)
         with self._started:
             self._starting += 1
         if first.extent == "main thread" and self._connection.role == "proc":

@@ -10,6 +10,9 @@ little.
                                              unpickled; returns an ActorObserver or None
     proc_down(mesh_id, rank, reason), actor_down(mesh_id, rank, reason)
                                              in the controller, for a death or a stop; must not wait
+    forget_mesh(mesh_id)                     in the controller, some time after all of it stopped
+    failed_actor_stopped(mesh_id)            in the process of an actor that had failed before
+    folder_restored()                        the process's folder was removed; it is back, and empty
     explain(error, call: CallInfo)           in the caller, before it raises; may set the error's
                                              `ranks` and `trace`, and add notes
     waiting(call, seconds), waited(call)     each second that a call blocks, and when that ends

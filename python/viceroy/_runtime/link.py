@@ -8,7 +8,7 @@ from viceroy._native.node import Mailbox, Route
 from viceroy._runtime import connection, hooks, output
 from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy._runtime.targets import Target
-from viceroy._runtime.waiting import Source
+from viceroy._runtime.waiting import ChannelSource, Source
 from viceroy._runtime.wire import Message, Payload, PortAddress, Reply
 
 type Describe = Callable[[], hooks.CallInfo]
@@ -22,6 +22,8 @@ class Link:
 
     def __init__(self) -> None:
         self.mailbox: Mailbox | None = None
+        self.last_read = 0
+        """The `waiting.next_moment` at which the actor began its latest message."""
         self.context: int | None = None
         """The cell that the actor's present message is for. None in the controller."""
         self._on_sent: list[Callable[..., None]] = []
@@ -51,7 +53,7 @@ class Link:
         return kind(inbox, describe)
 
     def open_channel(self) -> tuple[PortAddress, Source]:
-        source = Source(connection.current().node.open_channel(), None)
+        source = ChannelSource(connection.current().node.open_channel(), self.mailbox)
         return source.inbox.port, source
 
     def send(self, port: PortAddress, outcome: int, index: int, payload: Payload) -> None:

@@ -11,6 +11,7 @@ from viceroy._native import node as native
 from viceroy._native.node import Node
 
 if TYPE_CHECKING:
+    from viceroy._runtime.connection import Connection
     from viceroy._runtime.targets import Target
 
 _GATHERING = 0.1
@@ -19,6 +20,8 @@ context = 0
 """The cell that is running. Calls carry it, and their output comes back with it."""
 
 _node: Node | None = None
+_stopped = -1
+"""Wakes the thread that shows `_node`'s output, which then closes it."""
 _lock = threading.RLock()
 _reconfigured = threading.Event()
 _labels: dict[int, str] = {}
@@ -28,7 +31,7 @@ _in_notebook = False
 filters: dict[int, Callable[[int, int, bytes], bytes]] = {}
 """By proc mesh: takes a rank, a descriptor and its output, and returns what to show."""
 logged_meshes: dict[int, "Target"] = {}
-"""Each proc mesh that this controller has heard of, stopped ones too."""
+"""Each proc mesh that runs, and the latest that were stopped."""
 
 
 def _write_to_standard_streams(_context: int, stream: str, text: str) -> None:
@@ -77,29 +80,41 @@ def configure(mesh: int, name: str, labelled: bool, window: float | None) -> Non
     _reconfigured.set()
 
 
-def start(node: Node) -> None:
-    global _node
-    _node = node
+def forget(mesh: int) -> None:
+    with _lock:
+        for table in (logged_meshes, _labels, filters):
+            table.pop(mesh, None)
+        if _node is not None:
+            _node.forget_logs(mesh)
+
+
+def start(connection: "Connection") -> None:
+    global _node, _stopped
+    _node, _stopped = connection.node, os.eventfd(0)
     if _in_notebook:
-        node.limit_output()
-    threading.Thread(target=_show, args=(node,), name="viceroy-output", daemon=True).start()
+        _node.limit_output()
+    connection.start_thread("viceroy-output", _show, _node, _stopped)
 
 
 def stop(node: Node) -> None:
     global _node
-    if _node is node:
-        flush(bulk_patience=0)
-        _node = None
+    with _lock:
+        if _node is node:
+            flush(bulk_patience=0)
+            _node = None
+            _reconfigured.set()
+            os.eventfd_write(_stopped, 1)
 
 
-def _show(node: Node) -> None:
+def _show(node: Node, stopped: int) -> None:
     news = select.poll()
-    news.register(node.output_fd(), select.POLLIN)
-    while _node is node:
-        if news.poll(5000):
-            while _reconfigured.wait(_window if _labels else 0.01):
-                _reconfigured.clear()  # The new window starts now.
-            flush(patience=0.25)
+    for fd in (node.output_fd(), stopped):
+        news.register(fd, select.POLLIN)
+    while stopped not in dict(news.poll()):
+        while _node is node and _reconfigured.wait(_window if _labels else 0.01):
+            _reconfigured.clear()  # The new window starts now.
+        flush(patience=0.25)
+    os.close(stopped)
 
 
 def flush_news() -> None:

@@ -11,6 +11,8 @@ from viceroy._runtime.instance import Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.waiting import Complete, Source
 
+_KEPT_STOPPED = 1024
+
 
 @dataclass
 class Owned:
@@ -27,7 +29,8 @@ class Owned:
 
 
 owned: dict[int, Owned] = {}
-stopped_procs: set[int] = set()
+stopped_procs: dict[int, None] = {}
+"""The latest proc meshes that this process has stopped, oldest first."""
 _owned_afar: dict[int, tuple[int, Target]] = {}
 """In the controller: the meshes whose owners are on other hosts, each with that host."""
 
@@ -130,7 +133,9 @@ def forget_stopped(target: Target) -> None:
         entry.down.update(target.ranks)
     if target.selection is None or (entry and len(entry.down) == len(entry.target.ranks)):
         if target.kind == "procs":
-            stopped_procs.add(target.id)
+            stopped_procs[target.id] = None
+            for oldest in list(stopped_procs)[:-_KEPT_STOPPED]:
+                stopped_procs.pop(oldest, None)
         for each in everything():
             if target.id in (each.target.id, each.target.proc_mesh_id):
                 owned.pop(each.target.id, None)

@@ -114,6 +114,11 @@ def tell(target: Target, function: Callable[..., Any], *args: Any, lane: str = "
         connection.current().node.post(wire.CALL, route, *_lane(lane), "", payload, 0, None)
 
 
+def tell_route(route: Route, function: Callable[..., Any], *args: Any, lane: str) -> None:
+    payload = pickling.dumps((function, args))
+    connection.current().node.post(wire.CALL, route, *_lane(lane), "", payload, 0, None)
+
+
 def tell_controller(function: Callable[..., Any], *args: Any, lane: str = "debug") -> None:
     tell(CONTROLLER, function, *args, lane=lane)
 
@@ -139,8 +144,10 @@ def _only_value(replies: list[wire.Reply]) -> Any:
 
 
 def serve_lane(node: Node, mailbox: Mailbox) -> None:
-    while True:
-        _serve(node, wire.Message(*mailbox.get(False)))
+    """Until the connection ends."""
+    while (message := wire.Message(*mailbox.get(False))).kind != wire.SHUTDOWN:
+        _serve(node, message)
+        del message  # Or its body stays until the next one comes.
 
 
 def _serve(node: Node, message: wire.Message) -> None:

@@ -1,21 +1,26 @@
 """Takes the failure of an actor or a proc to the owner of its mesh, and from the controller to
 `unhandled_fault_hook`."""
 
+import atexit
 import contextlib
+import faulthandler
 import functools
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
+from viceroy._native import node
 from viceroy._runtime import errors, hooks, instance, output, ownership, wire
 from viceroy._runtime.errors import RemoteFailure, SupervisionError
 from viceroy._runtime.targets import Target
 
 _GATHERING = 0.25  # Seconds in which the failures of other ranks join a report.
 _LAST_CHANCE = 10.0  # Seconds for a script to leave once it has been interrupted.
+_EXIT_HANDLERS = 300.0  # Seconds for those of one that did not. They may need a lock that it holds.
 
 
 class MeshFailure:
@@ -162,12 +167,33 @@ def _report() -> None:
     # A caller that is about to raise this failure, with its trace, is let do so.
     with _faults.changed:
         _faults.changed.wait_for(lambda: not _faults.explaining)
-        if _faults.changed.wait_for(lambda: _faults.exiting, _GATHERING):
+        if _faults.changed.wait_for(_is_in_exit_handlers, _GATHERING):
             return
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        if _faults.changed.wait_for(lambda: _faults.exiting, _LAST_CHANCE):
+        if _faults.changed.wait_for(_is_in_exit_handlers, _LAST_CHANCE):
             return
-    exit_if_faulted()
+    _exit_without_main_thread()
+
+
+def _is_in_exit_handlers() -> bool:
+    """The program's own may run before the runtime's, and must not be cut short."""
+    main = threading.main_thread()
+    if _faults.exiting or main.is_alive():
+        return _faults.exiting
+    frame = sys._current_frames().get(main.ident or 0)
+    joining = threading._shutdown.__code__  # type: ignore[attr-defined]
+    return frame is None or all(each.f_code != joining for each, _ in traceback.walk_stack(frame))
+
+
+def _exit_without_main_thread() -> None:
+    try:
+        faulthandler.dump_traceback_later(_EXIT_HANDLERS, exit=True, file=2)
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(1)
 
 
 def _show_unshown() -> None:
@@ -214,12 +240,10 @@ def _wait_for_hooks() -> None:
         _faults.last_hook.join(_LAST_CHANCE)
 
 
-def exit_if_faulted() -> None:
+def fail_if_faulted() -> None:
+    """Makes the exit code 1, and lets the rest of the exit go on."""
     _wait_for_hooks()
     if _faults.happened:
         for failure in _faults.unshown:
             output.report(0, f"Unhandled fault. {failure.report()}\n")
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(1)
+        node.fail_at_exit()

@@ -12,6 +12,7 @@ type Reply = tuple[int, int, Payload]
 """The position of the actor in the slice that was called, the outcome, and the value or failure."""
 
 CALL, SPAWN, STOP, FENCE, REPLY, PORT_FENCE, CONTROL, DOWN, SHUTDOWN = range(9)
+OUTPUT, REMOVED, RESTORED = range(9, 12)
 VALUE, ERROR, FAILED, DEAD, STOPPED = range(5)
 LANE_BIT = 1 << 63
 CONTROLLER: Address = (1, 0, 0)

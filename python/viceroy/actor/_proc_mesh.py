@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from viceroy.actor._host_mesh import HostMesh
 
 restarts = Counter[int]()
-"""How often this process has restarted procs of each mesh."""
+"""How often this process has restarted procs of each mesh that it owns."""
 
 
 class ProcMesh(Mesh):
@@ -170,6 +170,8 @@ def owner_id(owner: instance.Instance) -> int:
 def restart_procs(entry: ownership.Owned, ranks: Slice) -> None:
     """Starts a proc for each of `ranks` that has no live one."""
     target = entry.target
+    for stopped in list(restarts.keys() - ownership.owned.keys()):
+        del restarts[stopped]
     restarts[target.id] += 1
     entry.down -= set(ranks.ranks())
     starts = [(ranks, entry.start[0])]

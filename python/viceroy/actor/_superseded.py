@@ -41,6 +41,7 @@ class Lease:
 def lease(target: Target) -> Lease | None:
     if not output.context or instance.here() is not instance.root:
         return None
+    _forget_stopped()
     for record in list(_records.values()):
         if record.cell != output.context and _alike(record.target, target):
             record.replaced = True
@@ -52,6 +53,7 @@ def lease(target: Target) -> Lease | None:
 
 def ends_with_its_procs(actors: Target) -> None:
     """For actors that Viceroy spawned unasked. They neither keep their procs, nor are replaced."""
+    _forget_stopped()
     _records.pop(actors.id, None)
     _incidental.add(actors.id)
 
@@ -91,9 +93,14 @@ def _unwanted(record: _Record) -> bool:
     return record.replaced and not record.reachable and not record.sent
 
 
-def _sweep() -> None:
+def _forget_stopped() -> None:
     for mesh in _records.keys() - ownership.owned.keys():
-        del _records[mesh]
+        _records.pop(mesh, None)
+    _incidental.difference_update(_incidental - ownership.owned.keys())
+
+
+def _sweep() -> None:
+    _forget_stopped()
     unwanted = {mesh: record.target for mesh, record in list(_records.items()) if _unwanted(record)}
     ignored = unwanted.keys() | _incidental
     in_use = {t.proc_mesh_id for t in targets.actor_meshes() if t.id not in ignored}

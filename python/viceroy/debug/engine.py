@@ -93,6 +93,12 @@ class Engine:
                 if resident.failure is None:
                     del self.residents[resident.mesh]
 
+    def forget_failure(self, mesh: int) -> None:
+        """Its frames would keep its memory."""
+        with self._lock:
+            if (resident := self.residents.get(mesh)) and resident.ident is None:
+                del self.residents[mesh]
+
     def reset_hits(self) -> None:
         for point in self.table.points():
             point.hits = 0

@@ -65,6 +65,7 @@ class Host:
         self._meshes_on: dict[int, list[Target]] = {}
         self._ended_procs: dict[int, dict[int, str]] = {}
         self._tickets: dict[int, _Ticket] = {}
+        self._meshes_lock = threading.Lock()
         self._numbers = itertools.count()
         self._engine = engine.Engine(self._emit)
         self.session.add_mesh(CONTROLLER, "controller", "", [], [], -1, [], [0])
@@ -93,7 +94,10 @@ class Host:
             for event in self._engine.handle(mesh, json.loads(command)):
                 self._emit(mesh, event)
             return
-        target = self._meshes[mesh]
+        if (target := self._meshes.get(mesh)) is None:
+            for rank in ranks:
+                self.session.end_rank(mesh, rank, _LET_GO)
+            return
         services.tell(target.select(ranks), plugin.obey, mesh, command)
         # A failed actor's frames can be asked for after its proc has gone too.
         if ended := self._ended_procs.get(target.proc_mesh_id):
@@ -102,7 +106,8 @@ class Host:
                     self.session.end_rank(mesh, rank, reason)
 
     def receive(self, mesh: int, proc_rank: int, event: str) -> None:
-        self.session.receive(mesh, self._meshes[mesh].rank_of(proc_rank) or 0, event)
+        if target := self._meshes.get(mesh):
+            self.session.receive(mesh, target.rank_of(proc_rank) or 0, event)
 
     def check(self, breakpoint: str) -> str:
         try:
@@ -115,9 +120,10 @@ class Host:
     def add_mesh(self, starting: Target) -> str:
         """Takes a new mesh, or the ranks of one that are being respawned."""
         mesh = dataclasses.replace(starting, selection=None)
-        if mesh.id not in self._meshes:
-            self._meshes[mesh.id] = mesh
-            self._meshes_on.setdefault(mesh.proc_mesh_id, []).append(mesh)
+        with self._meshes_lock:
+            if mesh.id not in self._meshes:
+                self._meshes[mesh.id] = mesh
+                self._meshes_on.setdefault(mesh.proc_mesh_id, []).append(mesh)
         if ended := self._ended_procs.get(mesh.proc_mesh_id):
             for rank in starting.ranks:
                 ended.pop(mesh.proc_rank(rank), None)
@@ -132,9 +138,21 @@ class Host:
             starting.ranks,
         )
 
+    def forget_mesh(self, mesh: int) -> None:
+        """A proc mesh or an actor mesh that has been stopped."""
+        self._ended_procs.pop(mesh, None)
+        if target := self._meshes.pop(mesh, None):
+            for rank in target.ranks:
+                self.session.end_rank(mesh, rank, _LET_GO)
+            self.session.forget_mesh(mesh)
+            with self._meshes_lock:
+                self._meshes_on[target.proc_mesh_id].remove(target)
+                if not self._meshes_on[target.proc_mesh_id]:
+                    del self._meshes_on[target.proc_mesh_id]
+
     def end_proc(self, procs: int, proc_rank: int, reason: str) -> None:
         self._ended_procs.setdefault(procs, {})[proc_rank] = sys.intern(reason)
-        for mesh in self._meshes_on.get(procs, ()):
+        for mesh in list(self._meshes_on.get(procs, ())):
             if (rank := mesh.rank_of(proc_rank)) is not None:
                 self.session.end_rank(mesh.id, rank, reason)
 
@@ -148,7 +166,7 @@ class Host:
         if stopping is None:
             meshes = list(self._meshes.values())
         elif stopping.kind == "procs":
-            meshes = self._meshes_on.get(stopping.id, [])
+            meshes = list(self._meshes_on.get(stopping.id, ()))
         else:
             meshes = [stopping]
         procs = set(map(stopping.proc_rank, stopping.ranks)) if stopping else None

@@ -96,6 +96,21 @@ def actor_down(mesh_id: int, rank: int, reason: str) -> None:
     host.session().end_rank(mesh_id, rank, reason)
 
 
+def forget_mesh(mesh_id: int) -> None:
+    from viceroy.debug import host
+
+    host.get().forget_mesh(mesh_id)
+
+
+def failed_actor_stopped(mesh_id: int) -> None:
+    if connection.current().role != "guest":
+        engine.current().forget_failure(mesh_id)
+
+
+def folder_restored() -> None:
+    workers.listen_again(str(connection.current().proc_directory))
+
+
 def stopping(target: Target | None) -> None:
     from viceroy.debug import host
 

@@ -50,6 +50,7 @@ class _Worker:
 
 _workers: list[_Worker] = []
 _listening = threading.Lock()
+_listeners: list[socket.socket] = []
 
 
 def _start(target: Callable[..., None], *args: Any) -> None:
@@ -97,11 +98,20 @@ def forward(mesh: int, command: Json) -> bool:
 
 def _listen(directory: str) -> None:
     def accept() -> None:
-        while True:
-            _start(_relay, _Line(listener.accept()[0]))
+        with listener, contextlib.suppress(OSError):  # Until another takes its place.
+            while True:
+                _start(_relay, _Line(listener.accept()[0]))
 
     listener = sockets.listen(f"{directory}/{_SOCKET}")
+    _listeners.append(listener)
     _start(accept)
+
+
+def listen_again(directory: str) -> None:
+    """After the socket's file was removed."""
+    if _listeners:
+        _listeners.pop().shutdown(socket.SHUT_RDWR)
+        _listen(directory)
 
 
 def _relay(line: _Line) -> None:

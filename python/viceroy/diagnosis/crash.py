@@ -14,10 +14,20 @@ _PYTHON_FRAME = r'  File "(.*)", line (\d+) in (.*)'
 _NATIVE_FRAME = r"(?:.*/)?([^/]+)\(([^+)]*)(\+0x[0-9a-f]+)?\) ?\[0x[0-9a-f]+\]"
 
 
-def prepare(proc_directory: str | os.PathLike[str]) -> None:
-    fd = os.open(
-        os.path.join(proc_directory, "crash"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
-    )
+def _open(proc_directory: str | os.PathLike[str]) -> int:
+    path = os.path.join(proc_directory, "crash")
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+
+def restore(proc_directory: str | os.PathLike[str], fd: int) -> None:
+    """Makes the file again, after it was removed."""
+    with open(_open(proc_directory), "wb") as file:
+        os.dup2(file.fileno(), fd, inheritable=False)
+
+
+def prepare(proc_directory: str | os.PathLike[str]) -> int:
+    """Returns the file's descriptor."""
+    fd = _open(proc_directory)
     faulthandler.enable(fd, all_threads=False)
     faulthandler.register(signal.SIGTERM, fd, all_threads=True, chain=True)
     native.write_frames_on_crash(fd)
@@ -38,6 +48,7 @@ def prepare(proc_directory: str | os.PathLike[str]) -> None:
     exit_with_frames.__module__, exit_with_frames.__qualname__ = "os", "_exit"  # For pickle.
     os._exit = exit_with_frames
     os.register_at_fork(after_in_child=leave_the_file)
+    return fd
 
 
 def parse(report: str) -> tuple[list[tuple[str, int, str]], list[str]]:

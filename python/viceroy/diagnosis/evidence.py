@@ -89,14 +89,22 @@ def assemble(
         """A callee that has finished a message is answering one call after another."""
         if not actor["awaited_mesh"]:
             return None
-        keys = [(actor["awaited_mesh"], actor["awaited_procs"], r) for r in actor["unanswered"]]
+        mesh = actor["awaited_mesh"]
+        if not actor["awaited_endpoint"] and len(actor["unanswered"]) == 1:
+            # A send to a port. If one actor is at work in its proc, that is its reader.
+            there = now.get((actor["awaited_procs"], actor["unanswered"][0]))
+            theirs = ((there and there.proc) or {}).get("actors", [])
+            busy = [each["mesh_id"] for each in theirs if each["endpoint"] and each is not actor]
+            if len(busy) == 1 and all(each["mesh_id"] != mesh for each in theirs):
+                mesh = busy[0]
+        keys = [(mesh, actor["awaited_procs"], r) for r in actor["unanswered"]]
         silent = [
             actors[k]["rank"]
             for k in keys
             if k in actors and actors[k]["done"] == done_before.get(k)
         ]
         return {
-            "mesh_id": actor["awaited_mesh"],
+            "mesh_id": mesh,
             "method": actor["awaited_endpoint"],
             "ranks": runs_of(silent),
             "seconds": seconds,

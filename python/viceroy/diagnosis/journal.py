@@ -27,7 +27,8 @@ class Journal:
     def __init__(self, proc_directory: str | os.PathLike[str]) -> None:
         self._directory = os.path.join(proc_directory, "ledger")
         self._rings: dict[str, Ring] = {}
-        self._defined = 0
+        self._definitions: list[str] = []
+        self._is_full = False
         self._lock = threading.RLock()  # Reentrant, since a garbage collection can run any code.
 
     def ring(self, name: str) -> Ring | None:
@@ -49,16 +50,25 @@ class Journal:
 
         line = json.dumps(definition) + "\n"
         with self._lock:
-            if self._defined >= _MOST_DEFINITIONS:
+            if self._is_full or len(self._definitions) >= _MOST_DEFINITIONS:
                 return 0
             try:
                 with open(f"{self._directory}/definitions", "a") as file:
                     file.write(line)
             except OSError:
-                self._defined = _MOST_DEFINITIONS  # Half a line would shift all later numbers.
+                self._is_full = True  # Half a line would shift all later numbers.
                 return 0
-            self._defined += 1
-            return self._defined
+            self._definitions.append(line)
+            return len(self._definitions)
+
+    def restore(self) -> None:
+        """Makes the files again, after they were removed."""
+        with self._lock:
+            os.makedirs(self._directory, exist_ok=True)
+            with open(f"{self._directory}/definitions", "w") as file:
+                file.writelines(self._definitions)
+            for name, ring in self._rings.items():
+                ring.restore(f"{self._directory}/{name}")
 
 
 def runs_of(ranks: tuple[int, ...] | list[int]) -> list[list[int]]:

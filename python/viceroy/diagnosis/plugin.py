@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _PEER_IS_GONE = r"(?s)gloo.*(Connection (closed|reset)|Broken pipe)|pair closure|ncclRemoteError"
 
 _journal: Journal | None = None
+_crash_file = -1
 ledger: "Ledger | None" = None  # In a proc that has imported torch.
 
 
@@ -60,10 +61,10 @@ def before_fork() -> None:
 
 
 def start_proc() -> None:
-    global _journal
+    global _journal, _crash_file
     directory = connection.current().proc_directory
     _journal = journal = Journal(directory)
-    crash.prepare(directory)
+    _crash_file = crash.prepare(directory)
 
     def keep_ledger(torch: Any) -> None:
         global ledger
@@ -75,6 +76,12 @@ def start_proc() -> None:
 
     hooks.when_imported("torch", keep_ledger)
     os.register_at_fork(after_in_child=_leave_ledger)
+
+
+def folder_restored() -> None:
+    if _journal is not None:
+        crash.restore(connection.current().proc_directory, _crash_file)
+        _journal.restore()
 
 
 def _leave_ledger() -> None:

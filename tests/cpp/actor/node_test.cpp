@@ -118,15 +118,44 @@ TEST_F(NodeTest, ASenderIsHeldAtTheWindowUntilTheActorReads) {
   Throttle throttle(node);
   const Message message = call(std::string(4 << 20, 'x'));
   std::uint64_t sent = 0;
-  std::shared_ptr<Inbox> fence;
-  for (; !(fence = throttle.admit(message)); ++sent) {
+  for (; !throttle.admit(message); ++sent) {
     ASSERT_LE(sent * message.body.size(), Throttle::window + Throttle::stride);
     node.post(message);
   }
   EXPECT_GE(sent * message.body.size(), Throttle::window);
+  const auto fence = throttle.admit(message).value().fence;
+  EXPECT_EQ(node.unanswered(*fence), std::vector{self});
   for (; sent > 0; --sent) EXPECT_EQ(next(*mailbox).header.kind, Kind::call);
   ASSERT_TRUE(node.wait(*fence, os::Clock::now() + 60s, false));
-  EXPECT_EQ(throttle.admit(message), nullptr);
+  EXPECT_FALSE(throttle.admit(message));
+}
+
+TEST_F(NodeTest, AForcedSenderGetsOneMoreStride) {
+  spawn();
+  Throttle throttle(node);
+  const Message message = call(std::string(Throttle::stride / 4, 'x'));
+  while (!throttle.admit(message)) node.post(message);
+  EXPECT_FALSE(throttle.admit(message, true));
+  for (int more = 0; more < 3; ++more) EXPECT_FALSE(throttle.admit(message));
+  EXPECT_GE(throttle.admit(message).value().queued, Throttle::window + Throttle::stride);
+}
+
+TEST_F(NodeTest, OnlyTheLatestStoppedActorsAreKnownButEveryFailedOne) {
+  const auto end = [&](wire::Id actor, Outcome outcome) {
+    node.post({{.kind = Kind::spawn, .to = self, .target = actor}});
+    while (next(*node.events()).header.kind != Kind::spawn) {
+    }
+    node.end_actor(actor, 0, outcome, wire::Body("why"));
+  };
+  const auto ask = [&](wire::Id actor) {
+    return node.request({{.target = actor}, wire::Route::to(self)}, false);
+  };
+  end(1, Outcome::failed);
+  for (wire::Id actor = 2; actor <= Node::kept_stopped + 2; ++actor) end(actor, Outcome::stopped);
+  ask(2);
+  EXPECT_EQ(next(*ask(1)).header.outcome, Outcome::failed);
+  EXPECT_EQ(next(*ask(3)).header.outcome, Outcome::stopped);
+  EXPECT_NE(node.mailbox(2), nullptr);  // It waits for a spawn.
 }
 }  // namespace
 }  // namespace viceroy::actor

@@ -36,6 +36,39 @@ def test_a_fault_ends_a_script_that_is_blocked_with_the_first_cause(run_script):
     assert "unwound" in done.stdout and done.stdout.count("cleaned up") == 3
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "time.sleep(1000)",
+        "pass",
+        "signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(1000)",
+        "threading.Thread(target=time.sleep, args=[1000]).start(); time.sleep(1000)",
+    ],
+)
+def test_a_fault_lets_every_exit_handler_run_once(run_script, rest):
+    done = run_script(
+        """
+    import atexit, signal, threading
+    from viceroy._runtime import supervision
+    supervision._LAST_CHANCE = 1
+    atexit.register(print, "saved early")"""
+        + WORKER
+        + f"""
+    atexit.register(lambda: (time.sleep(2), print("saved late")))  # It outlasts the last chance.
+    workers.run.broadcast(lambda rank: 1 / rank)
+    {rest}
+    """
+    )
+    saved = [line for line in done.stdout.splitlines() if line.startswith("saved")]
+    assert (done.returncode, saved) == (1, ["saved late", "saved early"]), done.stderr
+
+
+def test_a_fault_lets_open_files_be_flushed(run_script, tmp_path):
+    source = "    log = open('log', 'w'); log.write('all'); workers.run.broadcast(lambda n: 1 / n)"
+    assert run_script(WORKER + source).returncode == 1
+    assert (tmp_path / "log").read_text() == "all"
+
+
 def test_a_fault_just_before_the_end_is_not_lost(run_script):
     done = run_script(WORKER + "    workers.run.broadcast(lambda rank: 1 / rank)")
     assert done.returncode == 1

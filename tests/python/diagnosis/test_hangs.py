@@ -15,6 +15,7 @@ import faulty_jobs as jobs
 from viceroy import debug
 from viceroy._runtime import services, targets
 from viceroy.actor import Actor, Channel, current_rank, endpoint, hosts_from_config
+from viceroy.spmd import setup_torch_elastic_env
 
 MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
 HANGS = {
@@ -184,6 +185,38 @@ def test_actors_that_call_each_other(spawn_procs, expect):
         callers,
         *("call_cycle", [0, 2], "rank 0 of callers waits for rank 2 of callers in a call of ask"),
         "`return other.ask.call_one(",
+    )
+
+
+class Sender(Actor):
+    @endpoint
+    def join(self):
+        dist.init_process_group("gloo")
+        port, self.receiver = Channel.open()
+        return port
+
+    @endpoint
+    def take(self, padding):
+        pass
+
+    @endpoint
+    def step(self, send):
+        for _ in range(100 * current_rank().rank):
+            send(bytes(1 << 20))
+        dist.barrier()
+
+
+@pytest.mark.parametrize("to_port", [False, True])
+def test_a_send_that_waits_for_a_rank_in_a_collective(spawn_procs, expect, to_port):
+    procs = spawn_procs(2)
+    setup_torch_elastic_env(procs)
+    senders = procs.spawn("senders", Sender)
+    port, first = senders.join.call().get().get(0), senders.slice(gpus=0)
+    senders.step.call(port.send if to_port else lambda data: first.take.broadcast(data))
+    expect(
+        senders,
+        *("call_cycle", [0, 1], "rank 0 of senders waits for rank 1 of senders in barrier"),
+        "rank 1 of senders waits for rank 0 of senders in a send to a full queue",
     )
 
 

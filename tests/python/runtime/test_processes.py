@@ -282,6 +282,25 @@ def test_a_controller_survives_the_death_of_its_agent(run_script):
     assert "agent" in done.stdout and done.stdout.endswith("worker working\n"), done
 
 
+def test_what_procs_started_does_not_outlive_an_agent_that_is_killed(spawn_procs):
+    def start_children():
+        forked = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+        forked.start()
+        apart = subprocess.Popen(["sleep", "999"], env={}, start_new_session=True)
+        orphan = subprocess.check_output("setsid sleep 999 >&- & echo $!", shell=True)
+        return os.getpid(), forked.pid, apart.pid, int(orphan)
+
+    hosts = hosts_from_config("two")
+    started = on_each(spawn_procs(on=hosts), start_children)
+    lost, others = ([psutil.Process(pid) for pid in pids] for pids in started)
+    agent = lost[0].parent()
+    lost += agent.children()
+    agent.kill()
+    wait_until_gone(lost)
+    assert all(each.status() != psutil.STATUS_ZOMBIE for each in others)
+    hosts.shutdown().get(60)
+
+
 def test_procs_start_after_the_controllers_first_folder_is_deleted(run_script):
     done = run_script("""
         import os, tempfile
