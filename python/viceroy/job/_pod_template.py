@@ -8,6 +8,8 @@ from viceroy.job._job import FilePath
 
 type Json = dict[str, Any]
 
+_KINDS: dict[type, str] = {dict: "a mapping", list: "a list", str: "a string"}
+
 
 def read(path: FilePath) -> Json:
     """Raises `ValueError` with the file and the cause."""
@@ -40,7 +42,7 @@ def check(template: Any, name: str) -> None:
 
     def expect(kind: type, value: Any, place: str) -> Any:
         if not isinstance(value, kind):
-            wanted = {dict: "a mapping", list: "a list", str: "a string"}[kind]
+            wanted = _KINDS[kind]
             found = "missing" if value is None else f"of type {type(value).__name__}"
             raise ValueError(f"in {name}, {place} must be {wanted}, but is {found}")
         return value
