@@ -119,7 +119,7 @@ bool Node::is_spawned(const Mailbox& mailbox) {
 
 void Node::restore_status() {
   const std::lock_guard lock(mutex_);
-  if (status_) status_->restore(directory_);
+  if (status_) status_->restore();
 }
 
 void Node::publish(wire::Id actor, std::uint32_t rank, std::string_view name) {

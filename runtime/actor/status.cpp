@@ -3,14 +3,12 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <span>
-
-#include "os/error.hpp"
+#include <utility>
 
 namespace viceroy::actor {
 namespace {
-constexpr std::size_t file_size = StatusFile::slots * sizeof(ActorStatus);
+constexpr std::size_t slots_added = 16;
 }  // namespace
 
 void ShortText::assign(std::string_view text) {
@@ -19,25 +17,33 @@ void ShortText::assign(std::string_view text) {
   bytes[text.copy(bytes.data(), size)] = 0;
 }
 
-StatusFile::StatusFile(const std::filesystem::path& proc_directory) {
-  const os::Fd file = os::Fd::open(proc_directory / "status", O_RDWR | O_CREAT | O_TRUNC);
-  file.write_all(std::string(file_size, 0));  // Takes the disk space now, not by a SIGBUS later.
-  mapping_ = {file, file_size, os::Mapping::Access::write};
-}
+StatusFile::StatusFile(const std::filesystem::path& proc_directory)
+    : path_(proc_directory / "status"),
+      file_(os::Fd::open(path_, O_RDWR | O_CREAT | O_TRUNC)),
+      mapping_(file_, most_slots * sizeof(ActorStatus), os::Mapping::Access::write) {}
 
 ActorStatus* StatusFile::claim(wire::Id mesh) {
-  const std::span all(reinterpret_cast<ActorStatus*>(mapping_.data()), slots);
-  const auto slot = std::ranges::find(all, 0, &ActorStatus::mesh);
-  if (slot == all.end()) return nullptr;
-  *slot = {.mesh = mesh};
-  return &*slot;
+  const std::span all(reinterpret_cast<ActorStatus*>(mapping_.data()), most_slots);
+  const auto used = all.first(slots_);
+  const auto slot = std::ranges::find(used, 0, &ActorStatus::mesh) - used.begin();
+  if (std::cmp_equal(slot, most_slots)) return nullptr;
+  if (std::cmp_equal(slot, slots_)) {
+    // Takes the disk space now, not by a SIGBUS later.
+    file_.write_all(std::string(slots_added * sizeof(ActorStatus), 0));
+    slots_ += slots_added;
+  }
+  all[slot] = {.mesh = mesh};
+  return &all[slot];
 }
+
+void StatusFile::restore() { file_ = mapping_.restore(path_, slots_ * sizeof(ActorStatus)); }
 
 std::vector<ActorStatus> read_status(const std::filesystem::path& proc_directory) {
   const os::Fd file(::open((proc_directory / "status").c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return {};
   const auto snapshot = [&file] {
-    std::string bytes(file_size, 0);
-    return ::pread(file.get(), bytes.data(), file_size, 0) > 0 ? bytes : std::string(file_size, 0);
+    ::lseek(file.get(), 0, SEEK_SET);
+    return file.read_all();
   };
   // The writer takes no lock, so prefer a reading that holds still.
   std::string bytes = snapshot();
@@ -45,8 +51,8 @@ std::vector<ActorStatus> read_status(const std::filesystem::path& proc_directory
     const std::string before = std::exchange(bytes, snapshot());
     if (bytes == before) break;
   }
-  std::vector<ActorStatus> actors(StatusFile::slots);
-  std::memcpy(static_cast<void*>(actors.data()), bytes.data(), file_size);
+  std::vector<ActorStatus> actors(bytes.size() / sizeof(ActorStatus));
+  bytes.copy(reinterpret_cast<char*>(actors.data()), actors.size() * sizeof(ActorStatus));
   std::erase_if(actors, [](const ActorStatus& actor) { return actor.mesh == 0; });
   return actors;
 }

@@ -40,21 +40,23 @@ struct ActorStatus {
   std::array<std::uint32_t, 16> unanswered_ranks{};  // The first of them, as ranks of the procs.
 };
 
-/// The writer's side of a proc's status file. Actors beyond its slots have no status.
+/// The writer's side of a proc's status file, which grows with the number of live actors. Those
+/// beyond `most_slots` have no status.
 class StatusFile {
  public:
-  static constexpr std::size_t slots = 64;
+  static constexpr std::size_t most_slots = 1 << 15;
 
   explicit StatusFile(const std::filesystem::path& proc_directory);
   /// A cleared slot, or null. Setting its `mesh` to 0 gives it back.
   ActorStatus* claim(wire::Id mesh);
   /// Makes the file again, after it was removed.
-  void restore(const std::filesystem::path& proc_directory) {
-    mapping_.restore(proc_directory / "status");
-  }
+  void restore();
 
  private:
-  os::Mapping mapping_;
+  std::filesystem::path path_;
+  os::Fd file_;
+  os::Mapping mapping_;    // Of `most_slots`, so that no slot ever moves.
+  std::size_t slots_ = 0;  // In the file.
 };
 
 /// The actors of the proc that has this directory. Empty until it has started one.

@@ -68,7 +68,7 @@ class Ring {
   void set_sequence(Id id, std::uint64_t sequence);
   void clear();
   /// Makes its file again, after that was removed.
-  void restore(const std::filesystem::path& path) { mapping_.restore(path); }
+  void restore(const std::filesystem::path& path) { mapping_.restore(path, mapping_.size()); }
 
  private:
   Entry* find(Id id);

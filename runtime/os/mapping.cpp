@@ -16,14 +16,15 @@ Mapping::Mapping(const Fd& file, std::size_t size, Access access, std::size_t of
   size_ = size;
 }
 
-void Mapping::restore(const std::filesystem::path& path) {
+Fd Mapping::restore(const std::filesystem::path& path, std::size_t size) {
   const std::filesystem::path unfinished = path.string() + ".new";
-  const Fd file = Fd::open(unfinished, O_RDWR | O_CREAT | O_TRUNC);
-  file.write_all({data_, size_});
+  Fd file = Fd::open(unfinished, O_RDWR | O_CREAT | O_TRUNC);
+  file.write_all({data_, size});
   void* address =
       ::mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0);
   check(address == MAP_FAILED ? -1 : 0, "cannot map a file into memory");
   std::filesystem::rename(unfinished, path);
+  return file;
 }
 
 Mapping::~Mapping() {

@@ -21,9 +21,10 @@ class Mapping {
   }
   ~Mapping();
 
-  /// For a whole file, mapped to write, that has been removed: makes it again with the same bytes,
-  /// and maps that at the same address. Nothing may write meanwhile.
-  void restore(const std::filesystem::path& path);
+  /// For a file of `size` bytes, mapped to write, that has been removed: makes it again with the
+  /// same bytes, and maps that at the same address. Nothing may write meanwhile. Returns the file,
+  /// at its end.
+  Fd restore(const std::filesystem::path& path, std::size_t size);
 
   char* data() const { return data_; }
   std::size_t size() const { return size_; }

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CoroutineType
@@ -25,10 +26,14 @@ from viceroy._runtime.awaiting import until_ready
 from viceroy._runtime.channel import Port
 from viceroy._runtime.errors import RemoteFailure
 from viceroy._runtime.instance import Instance
+from viceroy._runtime.targets import name_ranks
 from viceroy._runtime.wire import Message
 
 _PLAIN_METHOD = endpoints.Options()
 _WITH_PORT = endpoints.Options(explicit_port=True)
+
+_cleanups: set[threading.Event] = set()
+"""One for each actor that is ending. It is set when `__cleanup__` has returned."""
 
 
 class ActorFault(BaseException):
@@ -283,6 +288,7 @@ class Runner:
         outcome, why, error = self.ending or (wire.STOPPED, wire.from_text("it ended"), None)
         ownership.stop_meshes_of(actor)
         cleaned = threading.Event()
+        _cleanups.add(cleaned)
         first = threading.Lock()
 
         def announce() -> None:
@@ -291,8 +297,18 @@ class Runner:
             actor.link.end(actor.mesh.id, actor.rank.rank, outcome, why)
             instance.forget(actor)
 
+        def give_up() -> None:
+            print(
+                f"viceroy: {name_ranks(actor.name, [actor.rank.rank])} is still cleaning up after "
+                "cleanup_timeout, and counts as stopped. If its proc is stopped too, it has until "
+                "stop_timeout. Raise both for a __cleanup__ that takes long.",
+                file=sys.stderr,
+                flush=True,
+            )
+            announce()
+
         threading.Thread(
-            target=_unless_in_time, args=(cleaned, announce), name="viceroy-cleanup", daemon=True
+            target=_unless_in_time, args=(cleaned, give_up), name="viceroy-cleanup", daemon=True
         ).start()
         try:
             self._cancel(self._concurrent)
@@ -310,6 +326,7 @@ class Runner:
         actor.actor = actor.runner = None  # Frees its memory, a GPU's too.
         self.ending = (outcome, why, None)
         cleaned.set()
+        _cleanups.discard(cleaned)
         announce()
 
     def _cancel(self, tasks: set[asyncio.Task[Any]]) -> None:
@@ -322,6 +339,12 @@ class Runner:
         cleanup = getattr(self.instance.actor, "__cleanup__", None) if self._constructed else None
         if cleanup is not None and inspect.iscoroutine(result := cleanup(error)):
             self.loop.run_until_complete(result)
+
+
+def wait_for_cleanups() -> None:
+    """Also for those that were given up on, which may be saving something."""
+    for cleaned in list(_cleanups):
+        cleaned.wait()
 
 
 def _observers_of(actor: Instance) -> list[hooks.ActorObserver]:

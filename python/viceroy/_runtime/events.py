@@ -24,7 +24,7 @@ from viceroy._runtime import (
     wire,
 )
 from viceroy._runtime.connection import Connection
-from viceroy._runtime.dispatch import Runner
+from viceroy._runtime.dispatch import Runner, wait_for_cleanups
 from viceroy._runtime.errors import RemoteFailure
 from viceroy._runtime.wire import Message
 
@@ -169,6 +169,7 @@ class _Events:
             if runner := actor.runner:
                 runner.request_stop(reason)
         instance.wait_until_none_live()
+        wait_for_cleanups()  # The agent kills a proc that takes too long.
         ownership.stop_meshes_of(instance.root)
         proc.leave()
 

@@ -231,6 +231,26 @@ def test_a_cleanup_that_hangs_is_given_up_on(spawn_procs):
         stuck.step.call_one().get()
 
 
+def test_a_slow_cleanup_says_so_and_is_not_cut_short_by_its_procs_exit(
+    spawn_procs, tmp_path, capfd
+):
+    class Slow(Worker):
+        def __cleanup__(self, error):
+            (tmp_path / "saved").write_text((tmp_path / "gate").read_text())
+
+    os.mkfifo(tmp_path / "gate")
+    with configured(cleanup_timeout="50ms"):
+        procs = spawn_procs(1)
+    procs.spawn("slow", Slow).stop().get(PATIENCE)
+    assert "slow rank 0 is still cleaning up" in capfd.readouterr().err
+    with open(tmp_path / "gate", "w") as gate:
+        stopped = procs.stop(timeout=PATIENCE)
+        assert isinstance(stopped.exception(0.5), TimeoutError)
+        gate.write("weights")
+    stopped.get(PATIENCE)
+    assert (tmp_path / "saved").read_text() == "weights"
+
+
 def test_a_cleanup_that_raises_is_a_fault(spawn_procs, faults):
     class Messy(Worker):
         def __cleanup__(self, error):

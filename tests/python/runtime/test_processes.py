@@ -81,6 +81,15 @@ def test_a_death_is_told_although_a_respawn_of_its_mesh_crosses_it(spawn_procs, 
     assert on_each(procs, int, "4") == [4]
 
 
+def test_the_agent_knows_every_actor_of_a_crowded_proc(spawn_procs):
+    procs = spawn_procs()
+    names = [f"runner{number}" for number in range(70)]
+    for name in names:
+        procs.spawn(name, Runner).initialized.get(60)
+    (answer,) = services.ask_agents(procs._target, "procs", {})
+    assert [actor["name"] for actor in answer.value[0]["actors"]] == names
+
+
 def test_each_proc_has_its_own_random_numbers(spawn_procs):
     draws = on_each(
         spawn_procs(3), lambda: (random.random(), np.random.rand(), torch.rand(1).item())
