@@ -1,5 +1,6 @@
 """Pod templates, as people write them in YAML."""
 
+import copy
 import importlib
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from viceroy.job._job import FilePath
 
 type Json = dict[str, Any]
 
+_ADDED_TO = ("metadata", "spec", "containers", "env")
 _KINDS: dict[type, str] = {dict: "a mapping", list: "a list", str: "a string"}
 
 
@@ -29,9 +31,14 @@ def read(path: FilePath) -> Json:
 
 
 def without_nulls(value: Any) -> Any:
-    """A copy. To Kubernetes a key with no value, such as a bare `env:`, is an absent one."""
+    """A copy. To Kubernetes a field with no value, such as a bare `env:`, is an absent one. But a
+    label with no value is an empty one, so this goes only into the parts that Viceroy adds to."""
     if isinstance(value, dict):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+        return {
+            key: without_nulls(each) if key in _ADDED_TO else copy.deepcopy(each)
+            for key, each in value.items()
+            if each is not None
+        }
     if isinstance(value, list):
         return [without_nulls(each) for each in value if each is not None]
     return value

@@ -38,6 +38,11 @@ def test_empty_keys_and_other_spellings_give_the_same_pod(pod_of, content):
     assert pod["metadata"]["labels"]["team"] == "x" and pod["spec"]["containers"][0]["command"]
 
 
+def test_a_label_with_no_value_is_left_to_kubernetes(pod_of):
+    pod = pod_of("metadata:\n  labels:\n    spot:\n" + PLAIN + "  nodeSelector:\n    gpu:\n")
+    assert "spot" in pod["metadata"]["labels"] and pod["spec"]["nodeSelector"] == {"gpu": None}
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
