@@ -185,7 +185,7 @@ def test_procs_die_with_their_controller_and_the_agents_serve_the_next(
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as controller:
         assert controller.stdout.readline()
         old = [each for machine in machines for each in procs_on(machine)]
-        assert len(old) == 3 * len(machines)  # A zygote, a proc and its child.
+        assert len(old) == 4 * len(machines)  # A watchdog, a zygote, a proc and its child.
         controller.kill() if fate == "killed" else laptop.power_off()
     if fate != "powered off and replaced":
         wait_until_gone(old)
