@@ -54,16 +54,27 @@ class Invocation:
                         "mesh of its tensors"
                     )
 
-    def needs(self) -> list[Any]:
-        return [
+    def groups(self) -> list[RemoteProcessGroup]:
+        """Its arguments', and those that an earlier function may have left in an OpaqueRef."""
+        given = [each for each in self.found if isinstance(each, RemoteProcessGroup)]
+        held = [group for shard in self.shards for group in shard.groups]
+        return list({group.dims: group for group in (*given, *held)}.values())
+
+    def needs(self, on_all_ranks: bool = True) -> list[Any]:
+        """What the workers must resolve: each distributed argument, and then any other groups."""
+        needs = [
             each._team() if isinstance(each, RemoteProcessGroup) else each._shard.ref
             for each in self.found
         ]
+        teams = [group._team() for group in self.groups()] if on_all_ranks else []
+        return needs + [team for team in teams if team not in needs]
 
     def forget_values(self) -> None:
         """The ranks may change any argument, whatever `propagate` says."""
+        groups = self.groups()
         for shard in self.shards:
             shard.memory.known = False
+            shard.groups = () if shard.form else groups
 
 
 class Propagation:
@@ -109,6 +120,7 @@ class Propagation:
         for index, (path, leaf) in enumerate(_results.leaves(outcome.outline).items()):
             if isinstance(leaf, Form | OpaqueRef):
                 shard = Shard(place, stream, leaf if isinstance(leaf, Form) else None)
+                shard.groups = () if shard.form else call.groups()
                 flat[index] = _handle(shard)
                 expected.append((path, shard.form))
                 made.append(shard.ref)
@@ -234,10 +246,11 @@ class Remote:
         call, place = self._prepare(args, kwargs)
         point = choose(place)
         workers = place.workers if point is None else place.workers.slice(**point)
-        if len(workers) < len(place.workers) and len(call.shards) < len(call.found):
+        on_all_ranks = len(workers) == len(place.workers)
+        if not on_all_ranks and len(call.shards) < len(call.found):
             raise ValueError(f"{self._name} takes a process group, so it must run on all ranks")
         call.forget_values()
-        request = (self._name, call.needs(), call.payload)
+        request = (self._name, call.needs(on_all_ranks), call.payload)
         details = (place.client.site_for(place), call.stream._id, request)
 
         def finish(values: Any) -> Any:

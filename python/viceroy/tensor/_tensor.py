@@ -45,7 +45,7 @@ class Shard:
     """One value on each rank of a place, which is freed there when this is. Tensors that differ
     only to autograd share one."""
 
-    __slots__ = ("form", "memory", "offset", "place", "ref", "stream", "value")
+    __slots__ = ("form", "groups", "memory", "offset", "place", "ref", "stream", "value")
 
     def __init__(
         self, place: Place, stream: Stream, form: Any, offset: int = 0, memory: Memory | None = None
@@ -58,6 +58,8 @@ class Shard:
         self.memory = memory or Memory()
         self.value: Any = None
         """The controller's copy, of a small tensor that is the same on every rank."""
+        self.groups: Sequence[Any] = ()
+        """Of an OpaqueRef: the process groups that its value may hold."""
 
     def known(self) -> Any:
         return self.value if self.memory.known else None

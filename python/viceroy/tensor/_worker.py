@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from viceroy._patches import patched
 from viceroy._runtime import instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Payload
 from viceroy.actor import Actor, endpoint
-from viceroy.tensor import _arguments, _exchange, _handover, _results
+from viceroy.tensor import _arguments, _exchange, _function_groups, _handover, _results
 from viceroy.tensor._commands import Command, Form, Layout, Meeting, Ref, Site, Team
 from viceroy.tensor._failures import Failure, Origin, Spoiled
 from viceroy.tensor._groups import Groups
@@ -59,6 +60,7 @@ class TensorWorker(Actor):
         self._me = (here.mesh.id, here.description.proc_rank)
         self._values = Table()
         self._groups = Groups(self._me, len(here.mesh.ranks))
+        self._ends_together = patched("process groups for remote functions")
         self._streams: dict[int, Any] = {}
         self._stream = self._batch = self._transfer = self._failures = 0
         self._unclaimed: Failure | None = None  # Of a command that has no result to spoil.
@@ -262,17 +264,42 @@ class TensorWorker(Actor):
         _, needs, target = call
         if isinstance(target[1], Target):
             return self._ask_endpoint(site, needs, *target)
-        teams = {each: self._group(site, each) for each in needs if not isinstance(each, int)}
+        teams = list(dict.fromkeys(each for each in needs if not isinstance(each, int)))
+        own = [self._group(site, team) for team in teams]
+        groups = {team: self._group(site, team, self._ends_together) for team in teams}
 
         def prepare() -> tuple[list[Any], Any]:
-            given = [teams[each] if each in teams else self._argument(each) for each in needs]
+            given = [groups[each] if each in groups else self._argument(each) for each in needs]
             return given, _arguments.load(target, given)
 
-        given, (function, args, kwargs) = self._agreed(site, list(teams.values()), prepare)
+        given, loaded = self._agreed(site, own, prepare)
         before = _handover.versions(given)
-        result = frame_at(site)(function, args, kwargs)
+        if teams and self._ends_together:
+            result = self._run_together(site, teams, loaded)
+        else:
+            result = frame_at(site)(*loaded)
         after = _handover.versions(given)
         return result, given, [i for i, version in enumerate(before) if version != after[i]]
+
+    def _run_together(self, site: Site, teams: Sequence[Team], call: Any) -> Any:
+        """A function that fails on one rank of its groups fails on all, and none keeps waiting."""
+        failure = None
+        try:
+            result = frame_at(site)(*call)
+        except Exception as error:
+            failure = self._to_share(error, site)
+        mine = failure.origin if failure else None
+        end = functools.partial(_function_groups.end_call, self._groups, teams, mine)
+        first = frame_at(site)(instance.here().link.outside, ("end of a remote function", end), {})
+        if first and first != mine:
+            self._shared.pop(mine.number if mine else 0, None)
+            failure = self._failure_from(first)
+        try:
+            if failure:
+                raise Spoiled(failure)
+            return result
+        finally:
+            del failure
 
     def _argument(self, ref: Any) -> Any:
         """A function may reshape its tensor, or have it require a gradient."""
@@ -302,8 +329,8 @@ class TensorWorker(Actor):
             self._values[refs[place]].copy_(tensor)
         return result, [], list(changes)
 
-    def _group(self, site: Site, team: Team) -> Any:
-        return frame_at(site)(functools.partial(self._groups.along, team), (), {})
+    def _group(self, site: Site, team: Team, for_functions: bool = False) -> Any:
+        return frame_at(site)(functools.partial(self._groups.along, team, for_functions), (), {})
 
     def _reduce(
         self,
