@@ -1,6 +1,6 @@
 """Lets Viceroy's own code change what an actor does, and still replay traces from before that."""
 
-from viceroy.replay.journal import current
+from viceroy.replay._inputs.journal import current
 
 
 def patched(name: str) -> bool:

@@ -15,9 +15,13 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
+from viceroy._patches import patched
 from viceroy.replay._format.tensors import local
 from viceroy.spmd import _pipeline, _probe, _structure, _tensor_parallel, _tensor_plan
+from viceroy.spmd._means import Means
+from viceroy.spmd._shares import Share
 from viceroy.spmd._structure import CannotSplit, Stack, size_of
+from viceroy.spmd._weighting import NewGradients, Weighting
 
 _DIMENSIONS = ("dp", "tp", "pp")
 _MICROBATCHES_FOR_EACH_STAGE = 4
@@ -33,6 +37,9 @@ class _Split:
     device: torch.device
     stage: _pipeline.Stage | None = None
     batches_compared: int = 0
+    #: False in the replay of a trace from before shares had their own masks, means their weights,
+    #: and every batch a check.
+    exact: bool = False
 
 
 def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None) -> M:
@@ -51,6 +58,7 @@ def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None
     if "pp" in dimensions:
         _check_depth(model, stacks, _size(mesh, "pp"))
     _copy_from_first_rank(model, split)
+    split.exact = patched("masks for shares and weights for means")
 
     # Everything is planned before anything is changed, so an error leaves the model whole.
     probe = _probe.Probe(model, example) if dimensions.keys() - {"dp"} else None
@@ -58,8 +66,9 @@ def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None
     if probe and "pp" in dimensions:
         stages = _pipeline.plan(model, stacks, probe, _size(mesh, "pp"))
     if probe and "tp" in dimensions:
-        tensors = _tensor_plan.plan(model, blocks or {"": model}, probe, _size(mesh, "tp"))
-        _check_width(model, tensors, _size(mesh, "tp"))
+        size = _size(mesh, "tp")
+        tensors = _tensor_plan.plan(model, blocks or {"": model}, probe, size, split.exact)
+        _check_width(model, tensors, size)
     lines = list(_describe(model, mesh, stacks, stages, tensors))
 
     for module in model.modules() if probe else ():
@@ -71,6 +80,8 @@ def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None
     if tensors:
         own = {"": model} if "" in tensors else blocks
         _tensor_parallel.apply(model, own, tensors, dimensions["tp"])
+        if split.exact:
+            _tensor_parallel.mark_shares(own, tensors)
         _share_generator(dimensions["tp"], split.device)
     if "dp" in dimensions:
         tied = _structure.tied_in(model)
@@ -157,10 +168,14 @@ def _copy_from_first_rank(model: nn.Module, split: _Split) -> None:
 
 def _share_generator(mesh: DeviceMesh, device: torch.device) -> None:
     """The ranks of `tp` hold copies of most activations, so they must drop the same ones out."""
-    for generator in [torch, torch.cuda] if device.type == "cuda" else [torch]:
+    for generator in _generators(device):
         state = generator.get_rng_state().to(device)
         dist.broadcast(state, group=mesh.get_group(), group_src=0)
         generator.set_rng_state(state.cpu())
+
+
+def _generators(device: torch.device) -> list[Any]:
+    return [torch, torch.cuda] if device.type == "cuda" else [torch]
 
 
 def _describe(
@@ -194,17 +209,25 @@ def _describe(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _on_forward(split: _Split, model: nn.Module, args: Any, kwargs: Any) -> None:
-    _compare_batches(split, (args, kwargs))
+    _begin_pass(split, (args, kwargs))
+
+
+def _begin_pass(split: _Split, batch: Any) -> None:
+    _compare_batches(split, batch)
+    if split.exact and "tp" in split.dimensions:  # A rank may have been seeded, or have drawn.
+        _share_generator(split.dimensions["tp"], split.device)
 
 
 def _compare_batches(split: _Split, batch: Any) -> None:
     """Ranks that share a model and not a batch would train it on nonsense, and in silence."""
-    if split.batches_compared >= _BATCHES_COMPARED:
+    if split.batches_compared >= _BATCHES_COMPARED and not split.exact:
         return
     split.batches_compared += 1
-    tensors = [each.detach().flatten().double().nan_to_num() for each in _probe.tensors_in(batch)]
+    given = [each for each in _probe.tensors_in(batch) if not isinstance(each, Share)]
+    tensors = [each.detach().flatten().double().nan_to_num() for each in given]
     weights = [torch.arange(len(each), device=each.device).double().cos() for each in tensors]
     total = sum(float(each @ weight) for each, weight in zip(tensors, weights, strict=True))
+    total = 0 if math.isnan(total) else total
     for name in ("tp", "pp"):
         if mesh := split.dimensions.get(name):
             extremes = torch.tensor([total, -total], dtype=torch.float64, device=split.device)
@@ -231,7 +254,8 @@ def forward_backward(
     *batch: Any,
     microbatches: int | None = None,
 ) -> torch.Tensor:
-    """Does `loss(*batch).backward()` on any mesh, and returns the mean loss on every rank.
+    """Does `loss(*batch).backward()` on any mesh. Every rank gets the loss, and its part of the
+    gradients, that one process would from the batches of all ranks along `dp` together.
 
     `loss` calls the model once. It is given each microbatch in turn: every tensor in `batch` is cut
     along its first dimension. With `pp` there are by default up to four for each stage, and
@@ -245,27 +269,84 @@ def forward_backward(
     stages = split.dimensions["pp"].size() if split.stage else 0
     pieces = _cut(batch, microbatches, _MICROBATCHES_FOR_EACH_STAGE * stages)
 
-    def share(piece: tuple[Any, ...]) -> torch.Tensor:
-        value = loss(*piece)
-        if not isinstance(value, torch.Tensor) or value.numel() != 1:
-            raise TypeError("the loss function must return a tensor of one number, such as a mean")
-        return value.reshape(()) / len(pieces)
-
     if split.stage:
-        _compare_batches(split, batch)
-        total = split.stage.run([functools.partial(share, piece) for piece in pieces])
+        _begin_pass(split, batch)
+    if split.exact and (len(pieces) > 1 or "dp" in split.dimensions):
+        total = _run_weighted(model, split, loss, pieces)
     else:
-        total = torch.zeros((), device=split.device)
-        for piece in pieces:
-            total += (value := share(piece)).detach()
-            if torch.is_grad_enabled():
-                value.backward()
-        if isinstance(model, FSDPModule):
-            model.reshard()
+        total = _run(model, split, lambda piece: _checked(loss(*piece)), pieces)
     for name in ("pp", "dp"):
         if mesh := split.dimensions.get(name):
             dist.all_reduce(total, group=mesh.get_group())
     return total / split.dimensions["dp"].size() if "dp" in split.dimensions else total
+
+
+def _checked(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise TypeError("the loss function must return a tensor of one number, such as a mean")
+    return loss
+
+
+def _run(
+    model: nn.Module, split: _Split, loss_of: Callable[[Any], torch.Tensor], pieces: list[Any]
+) -> torch.Tensor:
+    """The mean of the microbatches' losses, or 0 on a stage other than the last."""
+
+    def share(piece: Any) -> torch.Tensor:
+        return loss_of(piece).reshape(()) / len(pieces)
+
+    if split.stage:
+        return split.stage.run([functools.partial(share, piece) for piece in pieces])
+    total = torch.zeros((), device=split.device)
+    for piece in pieces:
+        total += (value := share(piece)).detach()
+        if torch.is_grad_enabled():
+            value.backward()
+    if isinstance(model, FSDPModule):
+        model.reshard()
+    return total
+
+
+def _run_weighted(
+    model: nn.Module, split: _Split, loss: Callable[..., torch.Tensor], pieces: list[Any]
+) -> torch.Tensor:
+    """Like `_run`, where each mean in the loss weighs as much as the items that it is over."""
+    weighting = Weighting(len(pieces), split.dimensions.get("dp"), split.device)
+    guessing, gradients = len(pieces) > 1 or bool(split.stage), NewGradients()
+    stages = split.dimensions.get("pp")
+    has_loss = not stages or stages.get_local_rank() == stages.size() - 1
+
+    def loss_of(piece: Any) -> torch.Tensor:
+        with Means() as means:
+            value = _checked(loss(*piece))
+        samples = next((len(each) for each in _probe.tensors_in(piece) if each.dim()), None)
+        value = weighting.weigh(value, means.terms_of(value, samples))
+        if guessing:
+            gradients.include_those_of(value)
+        return value
+
+    if not guessing:  # The ranks tell each other their counts before the only backward pass.
+        return _run(model, split, loss_of, pieces)
+    if torch.is_grad_enabled():
+        gradients.include(model.parameters())
+    if isinstance(model, FSDPModule):  # Or it would keep gradients where they are not corrected.
+        model.set_requires_gradient_sync(True)
+    states = [(each, each.get_rng_state()) for each in _generators(split.device)]
+    factor = 1.0
+    try:
+        total = _run(model, split, loss_of, pieces)
+        found = weighting.correction() if has_loss else 0
+        correction = torch.tensor(found, dtype=torch.float64, device=split.device)
+        if stages:
+            dist.all_reduce(correction, group=stages.get_group())
+        if not correction.isnan():
+            return total * (factor := float(correction))
+        gradients.discard()
+        for generator, state in states:
+            generator.set_rng_state(state)
+        return _run(model, split, loss_of, pieces)
+    finally:
+        gradients.accumulate(factor)
 
 
 def _cut(batch: tuple[Any, ...], count: int | None, most: int) -> list[tuple[Any, ...]]:

@@ -6,6 +6,7 @@ place: torch's own styles would have the user's code mix the two kinds.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn import functional
 
 from viceroy.spmd import _probe
+from viceroy.spmd._shares import Share, as_plain, as_share, draw_apart, rates_in
 from viceroy.spmd._structure import Stack, slots_in
 from viceroy.spmd._tensor_plan import BlockPlan, Group, output_axis, share_of
 
@@ -69,6 +71,33 @@ def apply(model: nn.Module, blocks: Stack, plans: dict[str, BlockPlan], mesh: De
     for module in model.modules():
         if visible := visible_in(module):
             _wrap_forward(module, _with_local_parameters, visible)
+
+
+def mark_shares(blocks: Stack, plans: dict[str, BlockPlan]) -> None:
+    """After `apply`. What lies between the columns and their row gets its own dropout masks."""
+    for name, block in blocks.items():
+        for group in (each for each in plans[name].groups if each.local):
+            owner = block.get_submodule(group.owner)
+            off = [each for each in rates_in(owner) if not getattr(*each)]
+            for column in map(block.get_submodule, group.columns):
+                _wrap_forward(column, _giving_a_share, [*owner.modules()], group.draws, off)
+            _wrap_forward(block.get_submodule(group.row), _taking_a_share)
+        for attention in plans[name].attentions:
+            vars(block.get_submodule(attention))["_viceroy_draws_apart"] = True
+
+
+def _giving_a_share(
+    modules: list[nn.Module], draws: bool, off: list[Any], forward: Any, /, input: Any
+) -> Any:
+    """A share costs time and cannot be compiled, so it is marked only if dropout may follow: as the
+    plan found, or because a rate that was `off` then has been raised."""
+    may_draw = draws or any(getattr(module, name) for module, name in off)
+    output = forward(input)
+    return as_share(output) if may_draw and any(each.training for each in modules) else output
+
+
+def _taking_a_share(forward: Any, /, input: Any) -> Any:
+    return forward(as_plain(input) if isinstance(input, Share) else input)
 
 
 def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
@@ -198,9 +227,11 @@ def _attend(
     mask = sum(_additive(each, q.dtype) for each in masks) if masks else None
 
     dropout, weights = module.dropout * module.training, None
+    apart = dropout and "_viceroy_draws_apart" in vars(module)
+    draw = functools.partial(draw_apart, Share) if apart else operator.call
     if need_weights:
         scores = q @ k.mT / module.head_dim**0.5 + (0 if mask is None else mask)
-        weights = functional.dropout(scores.softmax(-1), dropout)
+        weights = draw(functional.dropout, scores.softmax(-1), dropout)
         mixed = weights @ v
         if average_attn_weights:
             weights = _summed(weights.sum(1), mesh) / module.num_heads
@@ -209,8 +240,14 @@ def _attend(
         weights = weights if batched else weights[0]
     else:
         causal = is_causal and key_padding_mask is None
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, None if causal else mask, dropout, causal
+        mixed = draw(
+            functional.scaled_dot_product_attention,
+            q,
+            k,
+            v,
+            None if causal else mask,
+            dropout,
+            causal,
         )
     output = _summed(module.out_proj(mixed.transpose(1, 2).flatten(2)), mesh).clone()
     return batch_first(output) if batched else output[0], weights

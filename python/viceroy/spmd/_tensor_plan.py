@@ -7,6 +7,7 @@ gathers the columns' outputs and runs all of it, which is right for any code.
 """
 
 import contextlib
+import copy
 import itertools
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from torch import nn
 
 from viceroy.spmd import _probe
 from viceroy.spmd._probe import Probe, Run
+from viceroy.spmd._shares import Share, rates_in
 from viceroy.spmd._structure import Stack, tied_in
 
 # Attributes in which attention modules keep their number of heads, and the width of all together.
@@ -42,6 +44,8 @@ class Group:
     attributes: dict[str, int] = field(default_factory=dict)
     #: Whether the owner takes its width from its input, so that it must be shown a narrower one.
     narrow: bool = False
+    #: Whether, in training, random numbers are drawn for the share.
+    draws: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,9 @@ def share_of(tensor: torch.Tensor, axis: int, parts: int, rank: int, size: int) 
     return pieces.select(axis + 1, rank).flatten(axis, axis + 1)
 
 
-def plan(model: nn.Module, blocks: Stack, probe: Probe, size: int) -> dict[str, BlockPlan]:
+def plan(
+    model: nn.Module, blocks: Stack, probe: Probe, size: int, own_masks: bool
+) -> dict[str, BlockPlan]:
     tied = tied_in(model)
     layers = {
         name: {
@@ -96,7 +102,9 @@ def plan(model: nn.Module, blocks: Stack, probe: Probe, size: int) -> dict[str, 
         for group, pure in _groups(block, layers[name], run, size):
             key = _likeness(block, group, pure)
             if key not in tried:
-                tried[key] = _most_local(block, group, run, probe, size) if pure else group
+                tried[key] = (
+                    _most_local(block, group, run, probe, size, own_masks) if pure else group
+                )
             groups.append(tried[key])
         attentions = [
             inner
@@ -112,7 +120,8 @@ def _likeness(block: nn.Module, group: Group, pure: bool) -> Any:
     owner = block.get_submodule(group.owner)
     shapes = [_features(block.get_submodule(name)) for name in (*group.columns, group.row)]
     sizes = _attributes(owner, _COUNT, 1) | _attributes(owner, _WIDTH, 1)
-    return type(block), type(owner), group.columns, group.row, pure, *shapes, *sizes.items()
+    rates = tuple(bool(getattr(*each)) for each in rates_in(owner))
+    return type(block), type(owner), group.columns, group.row, pure, rates, *shapes, *sizes.items()
 
 
 def _splits_by_heads(module: nn.Module, size: int) -> bool:
@@ -181,11 +190,16 @@ def _candidates(block: nn.Module, group: Group, run: Run, size: int) -> Iterator
         yield replace(group, local=True, parts=parts, attributes=attributes, narrow=narrow)
 
 
-def _most_local(block: nn.Module, group: Group, run: Run, probe: Probe, size: int) -> Group:
+def _most_local(
+    block: nn.Module, group: Group, run: Run, probe: Probe, size: int, own_masks: bool
+) -> Group:
     trial = _Trial(block, group, run, probe)
+    draws, unseen = trial.randomness(group) if own_masks else (False, False)
+    if unseen:
+        return group
     for candidate in _candidates(block, group, run, size):
         if all(trial.passes(candidate, rank, size) for rank in range(size)):
-            return candidate
+            return replace(candidate, draws=draws)
     return group
 
 
@@ -214,7 +228,42 @@ class _Trial:
         expected = share_of(self._row_input, -1, 1, rank, size)
         return _close(row_input, expected) and _close(output, self._output)
 
-    def _play(self, group: Group, rank: int, size: int) -> tuple[Any, Any]:
+    def randomness(self, group: Group) -> tuple[bool, bool]:
+        """Whether, in training, random numbers are drawn for the share. And whether any others
+        reach the row, as from `torch.rand(x.shape)`: on shares, every rank would get the same."""
+        draws = []
+
+        class OfOneSeed(Share):
+            @staticmethod
+            def next_seed() -> int:
+                draws.append(True)
+                return 0
+
+        def row_input(seed: int) -> Any:
+            def train(*_: Any) -> None:
+                torch.default_generator.manual_seed(seed)
+                if self._row_output.is_cuda:
+                    torch.cuda.default_generators[self._row_output.device.index].manual_seed(seed)
+                for module in self._owner.modules():
+                    module.training = True
+
+            with contextlib.ExitStack() as stack:
+                for module in self._owner.modules():
+                    buffers = {name: copy.deepcopy(each) for name, each in module._buffers.items()}
+                    kept = {"training": module.training, "_buffers": buffers}
+                    stack.enter_context(_with_attributes(module, kept))
+                stack.enter_context(_probe.hooked([self._owner.register_forward_pre_hook(train)]))
+                return self._play(group, 0, 1, OfOneSeed)[0]
+
+        try:
+            unseen = not _close(row_input(1), row_input(2))
+        except Exception:  # It cannot train on so small an input.
+            return True, False
+        return bool(draws), unseen
+
+    def _play(
+        self, group: Group, rank: int, size: int, kind: Any = torch.Tensor
+    ) -> tuple[Any, Any]:
         """What the row is given, and what the block then returns."""
         row_inputs = []
 
@@ -223,7 +272,7 @@ class _Trial:
             return self._row_output.clone()
 
         def column(whole: torch.Tensor) -> Any:
-            return lambda _: share_of(whole, -1, group.parts, rank, size).clone()
+            return lambda _: share_of(whole, -1, group.parts, rank, size).clone().as_subclass(kind)
 
         def narrow(_: nn.Module, args: Any, kwargs: Any) -> Any:
             hidden = _probe.hidden_in(args, kwargs)

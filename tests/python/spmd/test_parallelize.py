@@ -2,76 +2,20 @@
 
 import contextlib
 import functools
-import io
 import math
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
 
 import language_models as models
+from split_models import label, own_share, split, whole
 from viceroy import spmd
-from viceroy.actor import Actor, ActorError, current_rank, endpoint, this_host
+from viceroy.actor import ActorError, current_rank
 
 STEPS = 2
 GATHERED = "every rank computes all that lies between"
-
-
-class Rank(Actor):
-    def __init__(self):
-        torch.set_num_threads(1)
-        self.mesh = spmd.device_mesh(device_type="cpu")
-
-    @endpoint
-    def run(self, program, *args):
-        return program(self.mesh, *args)
-
-
-@pytest.fixture(scope="module")
-def run():
-    """`run({"dp": 2, "tp": 2}, program, *args)` gives each rank's `program(mesh, *args)`."""
-    procs, meshes = {}, {}
-
-    def run(sizes, program, *args):
-        count, key = math.prod(sizes.values()), tuple(sizes.items())
-        if count not in procs:
-            procs[count] = this_host().spawn_procs({"all": count})
-        if key not in meshes:
-            shaped = procs[count].split(all=tuple(sizes), **sizes)
-            meshes[key] = shaped.spawn("ranks", Rank)
-        answers = meshes[key].run.call(program, *args)
-        # An error does not wait for the slower ranks, and the next mesh may use the same group.
-        meshes[key].run.call(lambda mesh: None).get(240)
-        return list(answers.get(240).values())
-
-    with pytest.MonkeyPatch.context() as patch:
-        heavy = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
-        patch.setenv("VICEROY_PRELOAD", " ".join(["torch.distributed.pipelining", *heavy]))
-        patch.setenv("VICEROY_RECORD", "off")
-        yield run
-    for each in procs.values():
-        each.stop(timeout=0.3).get(60)
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def own_share(mesh, tokens):
-    if "dp" not in mesh.mesh_dim_names:
-        return tokens
-    return tokens.chunk(mesh["dp"].size())[mesh.get_local_rank("dp")]
-
-
-def split(mesh, make, **options):
-    """The model as one process has it, the split one, and the plan. Ranks start unlike."""
-    torch.manual_seed(0)
-    alone = make()
-    torch.manual_seed(dist.get_rank())
-    with contextlib.redirect_stdout(io.StringIO()) as plan:
-        return alone, spmd.parallelize(make(), mesh, **options), plan.getvalue()
 
 
 def compare(mesh, make):
@@ -109,10 +53,6 @@ def check(run, sizes, make):
     assert set.union(*(rank["names"] for rank in ranks)) == ranks[0]["missing"]
     assert [bool(rank["plan"]) for rank in ranks] == [True] + [False] * (len(ranks) - 1)
     return ranks[0]["plan"], max(rank["share"] for rank in ranks)
-
-
-def label(value):
-    return "-".join(f"{k}{v}" for k, v in value.items()) if isinstance(value, dict) else None
 
 
 @pytest.mark.parametrize(
@@ -238,16 +178,6 @@ def test_a_model_may_compute_its_own_loss_and_checkpoint_its_activations(run):
     run({"tp": 2, "dp": 1, "pp": 2}, program)
 
 
-def test_with_dropout_the_ranks_of_tp_stay_equal(run):
-    def program(mesh):
-        _, model, _ = split(mesh, lambda: models.GPT(dropout=0.5))
-        models.loss_of(model, models.batch(0)).backward()
-        return model.ln_f.weight.grad.to_local().tolist()
-
-    first, *others = run({"tp": 4}, program)
-    assert others == [first] * 3
-
-
 def test_torchs_attention_gives_the_same_for_every_way_of_calling_it(run):
     class Attender(nn.Module):
         def __init__(self):
@@ -335,11 +265,12 @@ def test_a_refused_model_is_left_whole_and_an_example_lets_one_be_split(run):
 
 
 @pytest.mark.parametrize("name", ["tp", "pp"])
-def test_ranks_that_share_a_model_must_share_a_batch(run, name):
+@pytest.mark.parametrize("alike", [0, 3])
+def test_ranks_that_share_a_model_must_share_every_batch(run, name, alike):
     def program(mesh):
         _, model, _ = split(mesh, models.GPT)
-        tokens = models.batch(current_rank().rank)
-        spmd.forward_backward(model, functools.partial(models.loss_of, model), tokens)
+        for tokens in map(models.batch, [*range(alike), current_rank().rank]):
+            spmd.forward_backward(model, functools.partial(models.loss_of, model), tokens)
 
     assert f"the ranks along {name} hold parts" in str(refusal(run, {name: 4}, program))
 
