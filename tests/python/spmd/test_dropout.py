@@ -219,9 +219,14 @@ def test_a_rate_that_is_raised_later(run):
 
 
 def test_a_compiled_model_has_the_same_masks_and_without_dropout_is_one_graph(run):
+    def dropping():
+        block = models.GPTBlock()
+        block.mlp.insert(2, nn.Dropout(0.5))
+        return nn.Sequential(nn.Embedding(23, 16), block, nn.Linear(16, 23))
+
     def program(mesh):
-        dropping = functools.partial(network, lambda: Checkpointed(0, 0, False))
         for make, one_graph in [(dropping, False), (lambda: models.GPT(layers=1), True)]:
+            torch.compiler.reset()
             _, model, _ = split(mesh, make)
             both = (model, torch.compile(model, backend="eager", fullgraph=one_graph))
             torch.testing.assert_close(*(torch.manual_seed(1) and step(mesh, m) for m in both))
