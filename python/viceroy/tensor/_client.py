@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from viceroy._native.shape import describe_ranks
+from viceroy._patches import patched
 from viceroy._runtime import connection, hooks, instance, ownership, pickling, services, sources
 from viceroy._runtime.errors import SupervisionError
 from viceroy._runtime.link import Link
@@ -25,7 +26,7 @@ from viceroy.collectives.meeting import open_store
 from viceroy.replay import recorded
 from viceroy.replay._inputs.peers import DeadEnd
 from viceroy.tensor import _groups, _sites
-from viceroy.tensor._commands import Layout, Meeting, Ref, Site
+from viceroy.tensor._commands import Layout, Meeting, Ref, Scope, Site
 from viceroy.tensor._worker import TensorWorker
 
 _LINGER = 0.002  # Seconds for which a command may wait for others to join it.
@@ -79,6 +80,8 @@ class Client:
         self._places = weakref.WeakValueDictionary[Any, Place]()
         self._stores: dict[tuple[int, ...], tuple[str, int]] = {}
         self._batches: deque[tuple[Place, int, list[Any]]] = deque()
+        self._call_numbers = itertools.count(1)
+        self._ask_to_send = _waiting.put  # A finalizer may need it after the module is cleared.
         self._batch_numbers = itertools.count(1)
         self._open: Place | None = None  # That of the last batch, if it may still grow.
         self._released: deque[tuple[Place, Ref]] = deque()
@@ -147,6 +150,12 @@ class Client:
                 self._stores[key] = _ask_for_store(procs.select([rank]))
         return Meeting(*self._stores[key], restarts)
 
+    def scope_for(self, place: Place) -> tuple[Scope] | tuple[()]:
+        """The last argument of a call that is about to be sent to all ranks of the place."""
+        if not patched("scope of a remote function"):
+            return ()
+        return (Scope(next(self._call_numbers), place.layout),)
+
     def site_for(self, place: Place) -> Site:
         """The user's present line. The workers get its file, to show it."""
         site = _sites.current()
@@ -205,7 +214,7 @@ class Client:
 
     def _send_soon(self) -> None:
         self._due = True
-        _waiting.put(self)
+        self._ask_to_send(self)
 
     def flush(self) -> None:
         """The batches bypass an actor's recorder, as their bounds depend on timing."""

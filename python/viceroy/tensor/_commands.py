@@ -117,3 +117,10 @@ class Meeting(NamedTuple):
 
 type Team = tuple[Layout, tuple[str, ...], Meeting]
 """The ranks along some dimensions of a mesh."""
+
+
+class Scope(NamedTuple):
+    """One call of a remote function, and the ranks that it runs on. Later calls count higher."""
+
+    number: int
+    layout: Layout

@@ -20,7 +20,6 @@ from viceroy.tensor._commands import Team
 from viceroy.tensor._failures import Origin
 from viceroy.tensor._groups import Formed, Groups
 
-_TO_ANSWER = 10.0  # Seconds, for a lane.
 _LONGEST_PAUSE = 8.0  # Seconds between two looks at the peers.
 
 
@@ -90,7 +89,7 @@ def _interrupting(formed: Sequence[Formed]) -> Iterator[None]:
 def _interrupt(workers: Target, formed: Formed, why: str) -> None:
     """If the others are only slow, the group is left whole: an OpaqueRef may hold it."""
     members = workers.select(rank for _, rank in formed.members)
-    ask = functools.partial(services.gather_on, members, timeout=_TO_ANSWER, lane="tensors")
+    ask = functools.partial(services.gather_on, members, timeout=_groups.TO_ANSWER, lane="tensors")
     if formed.group.fault:
         _break(formed.key)
     elif True in ask(_is_waiting, formed.key).values():
@@ -109,8 +108,5 @@ def _mark(key: str, why: str) -> None:
 
 
 def _break(key: str) -> None:
-    _mark(key, "this process group ended with a remote function that failed; pass it again")
-    if (formed := _groups.in_use(key)) and (made := formed.group.process_group()) is not None:
-        watchdog.break_connections(made)
-        if formed.group.uses_nccl:
-            made._get_backend(torch.device("cuda")).abort()
+    if formed := _groups.in_use(key):
+        _groups.break_off(formed.group, "the group has ended with a failed remote function")

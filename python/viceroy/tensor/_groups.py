@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch  # Not a part of it first: a lane may get here while the worker is importing it.
 
-from viceroy.collectives import Group, apart
+from viceroy.collectives import Group, apart, watchdog
 from viceroy.tensor._commands import Layout, Meeting, Member, Team
 
 type Members = tuple[Member, ...]
 type Store = tuple[str, int]
 
 GRACE = 1.0  # Seconds in which to finish what a member had sent before it ended or failed.
+TO_ANSWER = 10.0  # Seconds, for a lane.
 
 
 class Formed(NamedTuple):
@@ -94,6 +95,17 @@ def _members(layout: Layout, dims: tuple[str, ...], me: Member) -> Members:
 def in_use(key: str) -> Formed | None:
     with _lock:
         return next((each for each in _in_use.values() if each.key == key), None)
+
+
+def break_off(group: Group, why: str) -> None:
+    """Fails what the group is doing and will do. What NCCL was computing is then rubbish."""
+    group.fault = group.fault or why
+    if (made := group.process_group()) is None:
+        return
+    if torch.device("cpu") in made._device_types:
+        watchdog.break_connections(made)
+    if group.uses_nccl:
+        made._get_backend(torch.device("cuda")).abort()
 
 
 def learn_of_end(name: str, gone: Sequence[Member | Store], restarts: Mapping[int, int]) -> None:

@@ -111,6 +111,7 @@ class Propagation:
         request: Call = (call.name, call.needs(), target)
         call.forget_values()
         command: tuple[Any, ...] = ("_call", request)
+        scope = client.scope_for(place) if outcome else ()
         if outcome is None:
             whole = Shard(place, stream, None)
             outcome = self._discover(call, place, request, whole)
@@ -126,14 +127,15 @@ class Propagation:
                 made.append(shard.ref)
         changed = [call.found[each] for each in outcome.changed]
         refs = [each._shard.ref for each in changed]
-        client.issue(place, command[0], stream._id, made, refs, *command[1:], expected)
+        client.issue(place, command[0], stream._id, made, refs, *command[1:], expected, *scope)
         torch.autograd.graph.increment_version(changed)
         if not made:  # It is called for its effect, which nothing may follow to wait for.
             client.flush_unless_held()
         return tree_unflatten(flat, tree)
 
     def _discover(self, call: Invocation, place: Place, request: Call, whole: Shard) -> Outcome:
-        args = (place.client.site_for(place), call.stream._id, request, whole.ref)
+        args: Any = (place.client.site_for(place), call.stream._id, request, whole.ref)
+        args += place.client.scope_for(place)
         endpoint, headline = place.workers.discover, f"{call.name} failed."
         answers = _fetch.ask(place.client, endpoint, args, lambda v: list(v.values()), headline)
         outlines, changes = zip(*answers.get(), strict=True)
@@ -251,7 +253,8 @@ class Remote:
             raise ValueError(f"{self._name} takes a process group, so it must run on all ranks")
         call.forget_values()
         request = (self._name, call.needs(on_all_ranks), call.payload)
-        details = (place.client.site_for(place), call.stream._id, request)
+        scope = place.client.scope_for(place) if on_all_ranks else ()
+        details = (place.client.site_for(place), call.stream._id, request, *scope)
 
         def finish(values: Any) -> Any:
             return values if point is None else values.item()

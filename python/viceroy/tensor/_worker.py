@@ -15,8 +15,15 @@ from viceroy._runtime import instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Payload
 from viceroy.actor import Actor, endpoint
-from viceroy.tensor import _arguments, _exchange, _function_groups, _handover, _results
-from viceroy.tensor._commands import Command, Form, Layout, Meeting, Ref, Site, Team
+from viceroy.tensor import (
+    _arguments,
+    _exchange,
+    _function_groups,
+    _handover,
+    _results,
+    _users_groups,
+)
+from viceroy.tensor._commands import Command, Form, Layout, Meeting, Ref, Scope, Site, Team
 from viceroy.tensor._failures import Failure, Origin, Spoiled
 from viceroy.tensor._groups import Groups
 from viceroy.tensor._handover import Ticket
@@ -104,15 +111,17 @@ class TensorWorker(Actor):
         return [_for_the_controller(each) for each in values]
 
     @endpoint
-    def evaluate(self, site: Site, stream: int, call: Call) -> Any:
+    def evaluate(self, site: Site, stream: int, call: Call, scope: Scope | None = None) -> Any:
         self._switch(stream)
-        return self._unspoiled(lambda: self._invoke(site, call)[0])
+        return self._evaluated(site, call, scope)[0]
 
     @endpoint
-    def discover(self, site: Site, stream: int, call: Call, ref: Ref) -> tuple[Any, list[int]]:
+    def discover(
+        self, site: Site, stream: int, call: Call, ref: Ref, scope: Scope | None = None
+    ) -> tuple[Any, list[int]]:
         """Keeps the call's result as `ref`. Returns its outline, and which arguments it changed."""
         self._switch(stream)
-        result, given, changed = self._unspoiled(lambda: self._invoke(site, call))
+        result, given, changed = self._evaluated(site, call, scope)
         self._values[ref] = (result, given)
         return _results.outline(result), changed
 
@@ -236,9 +245,15 @@ class TensorWorker(Actor):
         self._values[made[0]] = torch.tensor(members.index(self._me))
 
     def _call(
-        self, site: Site, made: Sequence[Ref], call: Call, expected: _results.Expected
+        self,
+        site: Site,
+        made: Sequence[Ref],
+        call: Call,
+        expected: _results.Expected,
+        scope: Scope | None = None,
     ) -> None:
-        result, given, _ = self._invoke(site, call)
+        with _users_groups.running(scope):
+            result, given, _ = self._invoke(site, call)
         self._keep(site, made, call[0], result, given, expected)
 
     def _unpack(
@@ -258,6 +273,10 @@ class TensorWorker(Actor):
     ) -> None:
         conform = functools.partial(_results.conformed, name, result, expected, given)
         self._values.update(zip(made, frame_at(site)(conform, (), {}), strict=True))
+
+    def _evaluated(self, site: Site, call: Call, scope: Scope | None) -> Any:
+        with _users_groups.running(scope):
+            return self._unspoiled(lambda: self._invoke(site, call))
 
     def _invoke(self, site: Site, call: Call) -> tuple[Any, list[Any], list[int]]:
         """The result, the distributed arguments, and the places of those that it changed."""

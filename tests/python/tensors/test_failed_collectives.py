@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from viceroy import OpaqueRef, fetch_shard, remote, replay
+from viceroy import OpaqueRef, fetch_shard, remote, replay, spmd
 from viceroy.actor import ActorError, current_rank
 
 BOTH = ("hosts", "gpus")
@@ -127,3 +127,42 @@ def test_ranks_that_leave_a_collective_unmatched_are_told(x):
     with pytest.raises(ActorError, match="different numbers of collectives"):
         uneven.call(x, group).get(60)
     assert_unharmed(x, [group])
+
+
+@pytest.mark.parametrize("spoiled", [False, True], ids=["it raises", "its argument is spoiled"])
+def test_a_wait_in_a_group_of_the_users_ends_too(spawn_procs, spoiled):
+    @remote(propagate=lambda t, ranks, dims: t)
+    def summed(t, ranks, dims):
+        fail_on(*ranks)
+        return total(t, *(spmd.device_mesh(device_type="cpu").get_group(dim) for dim in dims))
+
+    procs = spawn_procs({"hosts": 2, "gpus": 2})
+    with procs.activate():
+        x = torch.ones(1)
+    assert fetch_shard(summed(x, [], BOTH)).get(60) == 4
+    assert failure_of(fetch_shard(summed(x, [3], []))).ranks == [3]
+    assert failure_of(summed.call(x, range(4), BOTH)).ranks == [0, 1, 2, 3]
+    assert fetch_shard(summed(x, [], BOTH)).get(60) == 4  # Nobody waited, so the groups are whole.
+
+    result = summed(summed(x, [3], []), [], BOTH) if spoiled else summed(x, [3], BOTH)
+    later = summed(2 * x, [], BOTH)
+    assert fetch_shard(x.reduce(BOTH)).get(60) == 4
+    assert 3 in failure_of(fetch_shard(result)).ranks
+    with pytest.raises(ActorError, match="has failed on rank 3; make the group again"):
+        fetch_shard(later).get(60)
+
+
+def test_a_later_collective_is_not_paired_with_one_that_a_peer_has_left_waiting(spawn_procs):
+    @remote(propagate=lambda t, ranks, wait: t)
+    def summed(t, ranks, wait):
+        group = spmd.device_mesh(device_type="cpu").get_group()
+        fail_on(*ranks)
+        dist.all_reduce(t := t.clone(), group=group, async_op=not wait)
+        return t
+
+    procs = spawn_procs(2)
+    with procs.activate():
+        x = torch.ones(1)
+    summed(x, [1], False)
+    with pytest.raises(ActorError, match="has failed on rank 1; make the group again"):
+        fetch_shard(summed(2 * x, [], True)).get(60)
