@@ -99,6 +99,7 @@ class Client:
 
     def _workers_on(self, procs: Target) -> Any:
         if procs.id not in self._workers or procs.id in ownership.stopped_procs:
+            self._forget_stopped()
             whole = ProcMesh(procs, procs.labels, procs.route.ranks)
             workers = whole.spawn(f"{procs.name}_tensors", TensorWorker)
             _superseded.ends_with_its_procs(workers._target)
@@ -107,6 +108,11 @@ class Client:
             entry.on_end = functools.partial(self._tell_of_end, entry.target)
             _start_sender()
         return self._workers[procs.id]
+
+    def _forget_stopped(self) -> None:
+        stopped = ownership.stopped_procs
+        self._workers = {mesh: each for mesh, each in self._workers.items() if mesh not in stopped}
+        self._stores = {key: each for key, each in self._stores.items() if key[0] not in stopped}
 
     def _tell_of_end(self, ended: Target, ranks: list[int]) -> None:
         """For the commands that have been issued already. `meeting` refuses later ones."""
@@ -123,7 +129,10 @@ class Client:
                 services.tell(workers, _groups.learn_of_end, *news, lane="tensors")
 
     def workers(self, mesh_id: int) -> Any:
-        return next(each for each in self._workers.values() if each._target.id == mesh_id)
+        for each in self._workers.values():
+            if each._target.id == mesh_id:
+                return each
+        raise SupervisionError("this tensor depends on one that failed on a mesh since stopped")
 
     def meeting(self, *places: Place) -> Meeting:
         """Refuses places with a dead rank, for which the others would wait."""

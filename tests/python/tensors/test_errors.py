@@ -202,3 +202,14 @@ def test_a_tensor_does_not_go_to_a_mesh_that_was_stopped(mesh, spawn_procs):
     stopped.stop().get(60)
     with pytest.raises(SupervisionError, match="it was stopped"):
         x.to_mesh(stopped)
+
+
+def test_the_controller_forgets_the_workers_of_stopped_meshes(spawn_procs):
+    kept = []
+    for _ in range(3):
+        x = (procs := spawn_procs(1)).rank_tensor("gpus")
+        assert inspect(x.reduce("gpus")) == 0
+        client = x._shard.place.client
+        kept.append((len(client._workers), len(client._stores)))
+        procs.stop().get(60)
+    assert kept == kept[:1] * 3
