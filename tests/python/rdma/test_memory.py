@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import gc
 import mmap
 import pickle
@@ -304,7 +305,12 @@ def test_a_target_that_shrinks_before_the_wait_is_refused():
         reading.get()
 
 
-def test_what_a_card_registered_of_a_tensor_is_reused_and_ends_with_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("make", "view"),
+    [(torch.zeros, lambda t: t), (functools.partial(numpy.zeros, dtype="f4"), torch.from_numpy)],
+    ids=["a tensor", "an array"],
+)
+def test_what_a_card_registered_is_reused_and_ends_with_its_owner(monkeypatch, make, view):
     """The guest with Soft-RoCE is too slow for torch, so allocations here claim a card."""
 
     class Registered(native.Allocation):
@@ -314,13 +320,13 @@ def test_what_a_card_registered_of_a_tensor_is_reused_and_ends_with_it(monkeypat
             super().__init__()
             made.append(weakref.ref(self))
 
-    buffer, target, made = RDMABuffer(torch.ones(4)), torch.zeros(8), []
+    buffer, target, made = RDMABuffer(torch.ones(4)), make(8), []
     monkeypatch.setattr(native, "Allocation", Registered)
     buffer.read_into(target).get()
-    buffer.read_into(target[4:]).get()
+    buffer.read_into(view(target)[4:]).get()
     (allocation,) = made
     with pytest.raises(RuntimeError, match="not resizable"):
-        target.untyped_storage().resize_(0)
+        view(target).untyped_storage().resize_(0)
     assert allocation() is not None and target.tolist() == [1] * 8
     del target
     assert allocation() is None
