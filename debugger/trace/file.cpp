@@ -10,7 +10,6 @@ namespace viceroy::trace {
 namespace {
 constexpr std::string_view magic = "\x89VTRACE\n";
 constexpr std::size_t block_size = 1 << 20;
-constexpr int compression_level = 1;  // Most bytes are floats, which no level shrinks much.
 
 struct FileHeader {
   std::array<char, 8> magic;
@@ -48,12 +47,12 @@ std::uint64_t checksum_of(std::string_view stored, std::uint32_t raw_size, std::
 }
 
 void check_version(const FileHeader& header) {
-  if (header.version == format_version) return;
+  if (header.version >= 1 && header.version <= format_version) return;
   std::string release;
   for (const char letter : header.release)
     if (std::isgraph(static_cast<unsigned char>(letter))) release += letter;
   throw Unusable("it has trace format " + std::to_string(header.version) +
-                 " and this Viceroy reads format " + std::to_string(format_version) +
+                 " and this Viceroy reads up to format " + std::to_string(format_version) +
                  ": it needs Viceroy " + release);
 }
 
@@ -94,6 +93,8 @@ void Writer::add_encoded(std::string_view records) {
   }
 }
 
+void Writer::prefer_speed() { level_ = -20; }
+
 void Writer::finish() {
   if (!pending_.empty()) write_block();
   write_block();
@@ -104,7 +105,7 @@ void Writer::write_block() {
   if (!pending_.empty()) {
     compressed_.resize(ZSTD_compressBound(pending_.size()));
     size = ZSTD_compress(compressed_.data(), compressed_.size(), pending_.data(), pending_.size(),
-                         compression_level);
+                         level_);
     if (ZSTD_isError(size)) throw std::runtime_error(ZSTD_getErrorName(size));
   }
   const std::string_view stored(compressed_.data(), size);

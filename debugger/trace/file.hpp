@@ -10,7 +10,7 @@
 /// The `.vtrace` file: a header, then a stream of records cut into compressed blocks, each with a
 /// checksum that also covers all before it. docs/trace-format.md has the layout.
 namespace viceroy::trace {
-inline constexpr std::uint32_t format_version = 1;
+inline constexpr std::uint32_t format_version = 2;  // Readers take each earlier one too.
 
 /// Encodes a trace, handing its bytes to `sink` in order.
 class Writer {
@@ -23,6 +23,8 @@ class Writer {
   void add(std::uint8_t kind, Fields fields);
   /// Adds records that are already encoded.
   void add_encoded(std::string_view records);
+  /// For records of weights, from here on. Only long runs are shortened, at a disk's speed.
+  void prefer_speed();
   /// Without this the trace reads as cut off.
   void finish();
 
@@ -33,6 +35,7 @@ class Writer {
   std::string pending_;
   std::string compressed_;
   std::uint64_t checksum_ = 0;
+  int level_ = 1;  // Most bytes are floats, which no level shrinks much.
 };
 
 struct Record {

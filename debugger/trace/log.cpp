@@ -177,6 +177,11 @@ std::uint32_t Log::begin_part() {
   return current_.part;
 }
 
+void Log::close() {
+  for (Cursor* cursor : {&preamble_, &current_})
+    *cursor = Cursor{.part = cursor->part, .written = cursor->written};
+}
+
 void Log::drop_part(std::uint32_t part) { remove_part(part, false); }
 
 void Log::retire_part(std::uint32_t part) { remove_part(part, true); }

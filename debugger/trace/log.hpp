@@ -54,6 +54,9 @@ class Log {
   /// over pages that are in memory is several times faster than getting new ones and freeing these.
   void retire_part(std::uint32_t part);
 
+  /// Lets go of its open files and mappings. What has been written stays.
+  void close();
+
   Position position() const { return {current_.part, current_.written}; }
   /// Bytes of disk held by the parts.
   std::uint64_t reserved() const { return reserved_; }

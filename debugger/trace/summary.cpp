@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -50,5 +51,16 @@ Summary summarize(std::span<const float> numbers) {
     numbers = numbers.subspan(block.size());
   }
   return {.sum = sum, .norm = std::sqrt(squares), .hash = XXH3_64bits_digest(&state)};
+}
+
+std::uint64_t hash_sample(std::string_view bytes) {
+  constexpr std::size_t kRuns = 32;
+  constexpr std::size_t kRun = 32;
+  std::array<char, kRuns * kRun> sample{};
+  if (bytes.size() <= sample.size()) return XXH3_64bits(bytes.data(), bytes.size());
+  const std::size_t spacing = (bytes.size() - kRun) / (kRuns - 1);
+  for (std::size_t run = 0; run < kRuns; ++run)
+    std::memcpy(&sample[run * kRun], &bytes[run * spacing], kRun);
+  return XXH3_64bits(sample.data(), sample.size());
 }
 }  // namespace viceroy::trace

@@ -1,6 +1,7 @@
 #pragma once
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace viceroy::trace {
 /// What a digest holds of an array of numbers.
@@ -12,4 +13,8 @@ struct Summary {
 
 /// Reads the numbers from memory once: a bucket of gradients is larger than any cache.
 Summary summarize(std::span<const float> numbers);
+
+/// A hash of a few short runs, evenly spaced. An optimizer's step changes it, and it costs the same
+/// for any size.
+std::uint64_t hash_sample(std::string_view bytes);
 }  // namespace viceroy::trace

@@ -4,11 +4,16 @@
 
 #include <array>
 #include <forward_list>
+#include <map>
+#include <mutex>
 
 #include "bytes.hpp"
+#include "gil.hpp"
+#include "os/error.hpp"
 #include "submodule.hpp"
 #include "trace/confine.hpp"
 #include "trace/file.hpp"
+#include "trace/interpose.hpp"
 #include "trace/log.hpp"
 #include "trace/summary.hpp"
 
@@ -55,7 +60,8 @@ class MessageWriter {
   void finished(py::handle /*message*/, py::handle /*reply*/, py::handle value) {
     constexpr std::array<std::string_view, 1> digest_of_none{"N"};
     --in_flight;
-    if (!value.is_none() || !attempt([&] { log_.append(return_kind, digest_of_none); }))
+    if (!value.is_none() || trace::has_opened_files() ||
+        !attempt([&] { log_.append(return_kind, digest_of_none); }))
       end_(value);
   }
 
@@ -148,7 +154,79 @@ class OpenTrace {
   trace::Reader reader_;
 };
 
+/// A writer with the descriptor that it writes to, which stays the caller's.
+class NewTrace {
+ public:
+  NewTrace(int descriptor, const std::string& release)
+      : file_(os::check(::fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "cannot write the trace")),
+        writer_([this](std::string_view bytes) { file_.write_all(bytes); }, release) {}
+
+  void add(std::uint8_t kind, const py::args& fields) {
+    std::forward_list<Bytes> held;
+    std::vector<std::string_view> views;
+    for (const py::handle field : fields) views.push_back(held.emplace_front(field).view());
+    const bindings::WithoutGil unlocked;
+    writer_.add(kind, views);
+  }
+  void prefer_speed() { writer_.prefer_speed(); }
+  void finish() { writer_.finish(); }
+  void close() { file_ = {}; }
+
+ private:
+  os::Fd file_;
+  trace::Writer writer_;
+};
+
+PyObject* path_chooser = nullptr;
+
+/// Asks Python, except on a thread that Python does not know, for which the holder of the GIL may
+/// be waiting. Such a thread gets the answer that was last given for the path.
+std::string choose_path(const char* path, trace::Access access) {
+  static auto* answers = new std::map<std::string, std::string>;
+  static std::mutex mutex;
+  if (Py_IsInitialized() != 0 && PyGILState_GetThisThreadState() != nullptr) {
+    const py::gil_scoped_acquire locked;
+    const py::error_scope pending;
+    try {
+      auto chosen =
+          py::handle(path_chooser)(py::bytes(path), static_cast<int>(access)).cast<std::string>();
+      const std::scoped_lock lock(mutex);
+      return (*answers)[path] = std::move(chosen);
+    } catch (const std::exception&) {
+      return path;
+    }
+  }
+  const std::scoped_lock lock(mutex);
+  const auto found = answers->find(path);
+  return found == answers->end() ? path : found->second;
+}
+
+void bind_paths(py::module_& module) {
+  module.def("interpose", trace::interpose);
+  module.def("watch_this_thread", trace::watch_this_thread);
+  module.def("has_opened_files", trace::has_opened_files);
+  module.def("take_opened_files", [] {
+    py::list paths;
+    for (const std::string& path : trace::take_opened_files()) paths.append(py::bytes(path));
+    return paths;
+  });
+  module.def("redirect_paths", [](py::function choose) {
+    path_chooser = choose.release().ptr();
+    trace::redirect_paths(choose_path);
+  });
+}
+
 void bind(py::module_& module) {
+  bind_paths(module);
+  py::class_<NewTrace>(module, "Writer")
+      .def(py::init<int, const std::string&>())
+      .def("add", &NewTrace::add)
+      .def("prefer_speed", &NewTrace::prefer_speed)
+      .def("finish", &NewTrace::finish)
+      .def("close", &NewTrace::close);
+  module.def("hash_sample", [](std::uintptr_t address, std::size_t size) {
+    return trace::hash_sample({reinterpret_cast<const char*>(address), size});
+  });
   py::register_local_exception<trace::Unusable>(module, "Unusable");
   py::register_local_exception<trace::OverLimit>(module, "OverLimit");
   py::class_<trace::Log>(module, "Log")
@@ -162,6 +240,7 @@ void bind(py::module_& module) {
       .def("begin_part", &trace::Log::begin_part)
       .def("drop_part", &trace::Log::drop_part)
       .def("retire_part", &trace::Log::retire_part)
+      .def("close", &trace::Log::close)
       .def("part", [](const trace::Log& self) { return self.position().part; })
       .def("offset", [](const trace::Log& self) { return self.position().offset; })
       .def("reserved", &trace::Log::reserved);

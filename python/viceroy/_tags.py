@@ -17,6 +17,8 @@ from typing import Any
 _HOMES = {
     "viceroy.replay.anchors": "viceroy.replay._state.anchors",
     "viceroy.replay.checkpoint": "viceroy.replay._state.checkpoint",
+    "viceroy.replay.checkpoint:_anchor": "viceroy.replay._state.checkpoint:anchor",
+    "viceroy.replay.checkpoint:_refill": "viceroy.replay._state.checkpoint:refill",
     "viceroy.replay.frames": "viceroy.replay._state.frames",
     "viceroy.replay.launch": "viceroy.replay._play.launch",
     "viceroy.replay.manifest": "viceroy.replay._format.manifest",
@@ -58,6 +60,10 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith("viceroy."):
             return resolve(f"{module}:{name}")
         return super().find_class(module, name)
+
+    def persistent_load(self, loaded: Any) -> Any:
+        """Only a persistent id can stand for a list or a dict. Ours unpickle as the value."""
+        return loaded
 
 
 def loads(data: Buffer, *, buffers: Iterable[Any] = ()) -> Any:

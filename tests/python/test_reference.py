@@ -35,8 +35,8 @@ def test_python_names():
 
 
 def test_commands():
-    listed = set(re.findall(r"^\| `viceroy (\w+)`", REFERENCE, re.M))
-    assert listed == {name.rstrip("_") for name in public_modules(viceroy.cli)}
+    listed = set(re.findall(r"^\| `viceroy ([\w-]+)`", REFERENCE, re.M))
+    assert listed == {name.rstrip("_").replace("_", "-") for name in public_modules(viceroy.cli)}
 
 
 def test_magics():

@@ -31,7 +31,7 @@ def main() -> None:
     )
     app.callback()(_before_any_command)
     modules = {
-        found.name.rstrip("_"): found.name
+        found.name.rstrip("_").replace("_", "-"): found.name
         for found in pkgutil.iter_modules(__path__)
         if not found.name.startswith("_")
     }

@@ -21,6 +21,10 @@ def command(
     pytest: Annotated[
         str | None, typer.Option(metavar="TEST.py", help="Write a regression test.")
     ] = None,
+    minimize: Annotated[
+        str | None,
+        typer.Option(metavar="OUT", help="Write a trace of just the module that failed."),
+    ] = None,
     tolerance: Annotated[
         float | None, typer.Option(help="How far numbers may differ, relatively.")
     ] = None,
@@ -31,7 +35,8 @@ def command(
 ) -> None:
     """Run one rank again from its trace, with no peers. This runs the code in the trace.
 
-    Exit status: 0 reproduced or completed, 3 diverged, 4 snapshot only, 2 not a usable trace.
+    Exit status: 0 reproduced or completed, 3 diverged, 4 snapshot only, 5 inconclusive, 2 not a
+    usable trace.
     """
     from viceroy._runtime import supervision
     from viceroy.replay._format.result import Result
@@ -40,7 +45,9 @@ def command(
     supervision.show_faults()  # The replayed rank may crash, as the recorded one did.
     try:
         answer = perform(
-            Options(file, maps or [], pdb, info, nan, fix, extract, pytest, tolerance, timeout)
+            Options(
+                file, maps or [], pdb, info, nan, fix, extract, pytest, tolerance, timeout, minimize
+            )
         )
     except (ValueError, OSError, SyntaxError, RuntimeError) as error:
         print(f"viceroy: {error}", file=sys.stderr)

@@ -100,8 +100,6 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         make_long = functools.partial(_torch_new_group, **{**given, "timeout": forming.LONG})
         if not group.uses_nccl:
             return forming.within_timeout(group, make_long)
-        # NCCL finds its peers through the store within the first collective, which is watched.
-        given["store"].set_timeout(forming.LONG)
         return forming.within_timeout(group, forming.on_this_device(make_long))
 
     made, store = forming.announced(group, make)

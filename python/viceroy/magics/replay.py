@@ -1,4 +1,4 @@
-"""`%replay`"""
+"""`%replay` and `%save_trace`"""
 
 import os
 from typing import Any
@@ -33,6 +33,7 @@ def register(shell: Any) -> None:
     @argument("--map", dest="maps", action="append", default=[], metavar="OLD=NEW")
     @argument("--extract", metavar="FOLDER", help="write out its sources, to edit")
     @argument("--pytest", metavar="TEST.py", help="write a regression test")
+    @argument("--minimize", metavar="OUT", help="write a trace of just the module that failed")
     @argument("--tolerance", type=float, help="how far numbers may differ, relatively")
     @argument("--timeout", type=float, metavar="SECONDS", help="call it hung after this long")
     def replay(line: str) -> Any:
@@ -47,7 +48,20 @@ def register(shell: Any) -> None:
             answer = perform(Options(_trace_named(given.pop("trace"), shell.user_ns), **given))
         return print(answer) if isinstance(answer, str) else answer
 
+    @magic_arguments()
+    @argument("mesh", help="a variable that holds one, or its name; `ranks` for a torchrun script")
+    @argument("rank", help="such as 3, or hosts=1,gpus=0")
+    @argument("file", help="the .vtrace file to write")
+    def save_trace(line: str) -> None:
+        """Saves the trace of one rank, whether it is running, hung or dead."""
+        from viceroy.replay.command import save
+
+        given = parse_argstring(save_trace, line)
+        with as_usage_errors(LookupError, ValueError, OSError, RuntimeError):
+            print(save(f"{given.mesh} {given.rank}", unquoted(given.file), shell.user_ns))
+
     shell.register_magic_function(replay)
+    shell.register_magic_function(save_trace)
 
 
 def _unquoted(value: Any) -> Any:

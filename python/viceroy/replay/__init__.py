@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from viceroy.replay._format.result import Result
     from viceroy.replay._format.tape import TraceError
     from viceroy.replay._inputs.taps import recorded, step
-    from viceroy.replay._play.launch import run
+    from viceroy.replay._play.launch import minimize, run
     from viceroy.replay._record.saving import save_trace
     from viceroy.replay.export import assert_fixed, extract, write_test
     from viceroy.replay.settings import configure
@@ -24,6 +24,7 @@ __all__ = [
     "configure",
     "extract",
     "info",
+    "minimize",
     "recorded",
     "run",
     "save_trace",
@@ -36,7 +37,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         ".export": ["assert_fixed", "extract", "write_test"],
-        "._play.launch": ["run"],
+        "._play.launch": ["minimize", "run"],
         "._format.manifest": ["info"],
         "._format.result": ["Result"],
         "._record.saving": ["save_trace"],

@@ -1,19 +1,23 @@
-"""What `viceroy replay` and `%replay` do."""
+"""What `viceroy replay`, `viceroy save-trace` and their magics do."""
 
 import ast
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from viceroy._runtime import sources
+from viceroy.debug.ranks import parse_target
 from viceroy.replay import export
 from viceroy.replay._format import manifest
 from viceroy.replay._format.tape import Tape
 from viceroy.replay._play import launch
-from viceroy.views import Report
+from viceroy.replay._record import saving
+from viceroy.replay._state import cells
+from viceroy.views import Report, format_bytes
 
-EXIT_CODES = {"reproduced": 0, "completed": 0, "diverged": 3, "snapshot": 4}
+EXIT_CODES = {"reproduced": 0, "completed": 0, "diverged": 3, "snapshot": 4, "inconclusive": 5}
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Options:
     pytest: str | None = None
     tolerance: float | None = None
     timeout: float | None = None
+    minimize: str | None = None
 
 
 def _pairs(maps: list[str]) -> dict[str, str]:
@@ -41,23 +46,19 @@ def _pairs(maps: list[str]) -> dict[str, str]:
 
 
 def _definitions(text: str) -> set[str]:
-    try:
-        body = ast.parse(text).body
-    except SyntaxError:  # A cell with magics.
-        return set()
+    body = cells.parse(text)
     kinds = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
     return {statement.name for statement in body if isinstance(statement, kinds)}
 
 
 def _as_they_are_now(path: str, folder: str) -> dict[str, str]:
     """Each file where it was, and for a cell the latest one here that defines the same things."""
-    cells = [text for name, text in sources.known().items() if sources.label(name) != name]
     pairs = {}
     for number, source in enumerate(Tape(path).sources):
         defined = _definitions(source.text)
         if source.label == source.filename and os.path.isfile(source.filename):
             pairs[source.label] = source.filename
-        elif later := [text for text in cells if defined & _definitions(text)]:
+        elif later := [text for text in cells.texts() if defined & _definitions(text)]:
             pairs[source.label] = os.path.join(folder, f"edited_cell_{number}.py")
             Path(pairs[source.label]).write_text(later[-1])
     return pairs
@@ -67,7 +68,9 @@ def perform(options: Options) -> Report | str | None:
     """Raises ValueError, OSError or SyntaxError for what the user can mend."""
     path, pairs = options.path, _pairs(options.maps)
     chosen = [
-        name for name in ("pdb", "info", "nan", "extract", "pytest") if getattr(options, name)
+        name
+        for name in ("pdb", "info", "nan", "extract", "pytest", "minimize")
+        if getattr(options, name)
     ]
     if len(chosen) > 1:
         raise ValueError(f"--{chosen[0]} and --{chosen[1]} cannot be used together")
@@ -81,10 +84,15 @@ def perform(options: Options) -> Report | str | None:
         return "Wrote " + ", ".join(
             map(os.path.relpath, export.write_test(path, options.pytest, pairs))
         )
+    if options.minimize:
+        given = {"tolerance": options.tolerance, "timeout": options.timeout}
+        return launch.minimize(path, options.minimize, source_map=pairs, **given)
     with tempfile.TemporaryDirectory(prefix="viceroy-edits-") as folder:
+        settings = ""
         if options.fix:
             pairs = _as_they_are_now(path, folder) | pairs
-        plan = launch.Plan(path, pairs, options.tolerance)
+            settings = cells.edited_settings(Tape(path).manifest.get("cell_settings", {}))
+        plan = launch.Plan(path, pairs, options.tolerance, settings)
         if options.fix and not plan.program.edited:
             raise ValueError(
                 "no source of the trace has been edited here; --map says where they are"
@@ -94,3 +102,10 @@ def perform(options: Options) -> Report | str | None:
 
             return travel.pdb(plan)
         return launch.carry_out(plan, options.nan, options.timeout)
+
+
+def save(target: str, path: str, namespace: Mapping[str, Any]) -> str:
+    """For `viceroy save-trace` and `%save_trace`. Returns what to tell the user."""
+    saved = saving.save_trace(parse_target(target, namespace), os.path.expanduser(path))
+    told = [f"Saved {saved} ({format_bytes(os.path.getsize(saved))})."]
+    return "\n".join(told + manifest.remarks(Tape(saved).manifest))

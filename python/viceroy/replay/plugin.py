@@ -5,25 +5,32 @@ import importlib
 import json
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
-from viceroy._runtime import connection, hooks, wire
+from viceroy._native import trace as native
+from viceroy._runtime import connection, hooks, services, wire
 from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy._runtime.instance import Description, Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message, Payload
 from viceroy.debug import engine
 from viceroy.replay import settings as settings_
+from viceroy.replay._adapters import install_all_taps
 from viceroy.replay._format import records
-from viceroy.replay._inputs import taps, tasks
+from viceroy.replay._format.tape import TraceError
+from viceroy.replay._inputs import tasks
 from viceroy.replay._inputs.journal import current, journal_set_to
 from viceroy.replay._inputs.peers import TappedLink
-from viceroy.replay._record import process, saving
+from viceroy.replay._record import keeper, process
 from viceroy.replay._record.recorder import Recorder
+
+_SECONDS_TO_SAVE = 120
 
 
 def before_fork() -> None:
     process.cpu()
+    native.interpose()  # The pages that this writes are then shared.
     if "torch" in sys.modules:
         importlib.import_module("viceroy.replay._inputs.training")
 
@@ -42,22 +49,52 @@ def _described(actor: Description) -> dict[str, Any]:
         "procs": actor.procs.to_wire(),
         "proc_rank": actor.proc_rank,
         "is_async": actor.is_async,
+        "on_main_thread": actor.on_main_thread,
         "creator": actor.creator and _described(actor.creator),
     }
+
+
+def _directory_of(mesh_id: int) -> Path:
+    return connection.current().proc_directory / f"recording-{mesh_id}"
+
+
+def failed_actor_stopped(mesh_id: int) -> None:
+    keeper.release(mesh_id)
+    shutil.rmtree(_directory_of(mesh_id), ignore_errors=True)
+
+
+def folder_restored() -> None:
+    for recorder in process.live_recorders():
+        recorder.begin_again()
+
+
+def _save_non_finite(mesh: Target, rank: int, step: int) -> None:
+    from viceroy.replay._record import saving
+
+    asked = services.ask_controller(saving.save_non_finite, mesh, rank, step, lane="replay")
+    try:
+        asked.get(_SECONDS_TO_SAVE)
+    except Exception as error:
+        print(f"viceroy: the first step with a NaN could not be saved: {error}", file=sys.stderr)
 
 
 class _Observer(hooks.ActorObserver):
     def __init__(self, instance: Instance, chosen: settings_.Settings) -> None:
         self._instance = instance
-        self._directory = connection.current().proc_directory / f"recording-{instance.mesh.id}"
+        self._directory = _directory_of(instance.mesh.id)
         shutil.rmtree(self._directory, ignore_errors=True)  # That of a rank which was respawned.
         about = {"name": instance.name, "class": instance.class_name, "rank": instance.rank.rank}
         recorder = Recorder(str(self._directory), chosen, about, lambda: instance.actor)
         recorder.keep(records.ACTOR, json.dumps(_described(instance.description)).encode())
         assert instance.loop is not None
         tasks.note_order(instance.loop, recorder.progress, recorder.resumed)
-        hooks.when_imported("torch", recorder.tap_random_operators)
+        if chosen.mode == "full":
+            hooks.when_imported("torch", recorder.tap_random_operators)
         instance.link = TappedLink()
+        keeper.keepers[instance.mesh.id] = recorder.keeper
+        recorder.save_non_finite = functools.partial(
+            _save_non_finite, instance.mesh, instance.rank.rank
+        )
         current.journal = self._recorder = recorder
 
     # The runtime calls the writer's own methods, with no Python frame between.
@@ -82,7 +119,7 @@ class _Observer(hooks.ActorObserver):
 
 @functools.cache
 def _install() -> None:
-    taps.install()
+    install_all_taps()
     # What the user evaluates at a breakpoint is no part of the actor's run.
     engine.current().around_stops.append(lambda: journal_set_to(None))
 
@@ -103,14 +140,27 @@ def observe(instance: Instance, chosen: settings_.Settings | None) -> hooks.Acto
 def explain(error: ActorError | SupervisionError, call: hooks.CallInfo) -> None:
     if call.target.kind != "actors" or not error.ranks:
         return
-    rank = error.ranks[0]
+    from viceroy.replay._record import feeders, saving
+
+    moments = {
+        rank: failure.notes["replay"]
+        for rank in error.ranks
+        if (failure := call.failures.get(rank)) and failure.notes.get("replay")
+    }
+    rank = feeders.among(moments) if error.ranks[0] in moments else error.ranks[0]
     failure = call.failures.get(rank)
     if failure is not None and not failure.dead and "replay" not in failure.notes:
         return  # It was stopped, or is not recorded.
-    moment = failure.notes.get("replay") if failure else None
+    if earlier := saving.non_finite_traces.get(call.target.id):
+        error.add_note(earlier)
     try:
-        error.trace = saving.save_failure(call.target, rank, moment)
-    except (OSError, RuntimeError) as trouble:
+        saved = saving.save_failure(call.target, rank, moments.get(rank))
+    except (OSError, RuntimeError, TraceError) as trouble:
         error.add_note(f"The trace of rank {rank} could not be saved: {trouble}")
-    if error.trace:
-        error.add_note(f"To run rank {rank} again by itself: viceroy replay {error.trace}")
+        return
+    if saved:
+        error.trace = saved.path
+        for remark in saved.remarks:
+            error.add_note(remark)
+        fed = ", which fed the value that the ranks reduced," * (rank != error.ranks[0])
+        error.add_note(f"To run rank {rank}{fed} again by itself: viceroy replay {error.trace}")

@@ -15,8 +15,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-from viceroy._patches import patched
 from viceroy.replay._format.tensors import local
+from viceroy.replay._inputs.revisions import revised
 from viceroy.spmd import _pipeline, _probe, _structure, _tensor_parallel, _tensor_plan
 from viceroy.spmd._means import Means
 from viceroy.spmd._shares import Share
@@ -58,7 +58,7 @@ def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None
     if "pp" in dimensions:
         _check_depth(model, stacks, _size(mesh, "pp"))
     _copy_from_first_rank(model, split)
-    split.exact = patched("masks for shares and weights for means")
+    split.exact = revised("masks for shares and weights for means")
 
     # Everything is planned before anything is changed, so an error leaves the model whole.
     probe = _probe.Probe(model, example) if dimensions.keys() - {"dp"} else None

@@ -16,7 +16,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from viceroy._native.shape import describe_ranks
-from viceroy._patches import patched
 from viceroy._runtime import connection, hooks, instance, ownership, pickling, services, sources
 from viceroy._runtime.errors import SupervisionError
 from viceroy._runtime.link import Link
@@ -25,6 +24,7 @@ from viceroy.actor import ProcMesh, _proc_mesh, _superseded
 from viceroy.collectives.meeting import open_store
 from viceroy.replay import recorded
 from viceroy.replay._inputs.peers import DeadEnd
+from viceroy.replay._inputs.revisions import revised
 from viceroy.tensor import _groups, _sites
 from viceroy.tensor._commands import Layout, Meeting, Ref, Scope, Site
 from viceroy.tensor._worker import TensorWorker
@@ -161,7 +161,7 @@ class Client:
 
     def scope_for(self, place: Place) -> tuple[Scope] | tuple[()]:
         """The last argument of a call that is about to be sent to all ranks of the place."""
-        if not patched("scope of a remote function"):
+        if not revised("scope of a remote function"):
             return ()
         return (Scope(next(self._call_numbers), place.layout),)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from viceroy._patches import patched
 from viceroy._runtime import instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Payload
 from viceroy.actor import Actor, endpoint
+from viceroy.replay._inputs.revisions import revised
 from viceroy.tensor import (
     _arguments,
     _exchange,
@@ -67,7 +67,7 @@ class TensorWorker(Actor):
         self._me = (here.mesh.id, here.description.proc_rank)
         self._values = Table()
         self._groups = Groups(self._me, len(here.mesh.ranks))
-        self._ends_together = patched("process groups for remote functions")
+        self._ends_together = revised("process groups for remote functions")
         self._streams: dict[int, Any] = {}
         self._stream = self._batch = self._transfer = self._failures = 0
         self._unclaimed: Failure | None = None  # Of a command that has no result to spoil.

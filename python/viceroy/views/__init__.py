@@ -2,10 +2,12 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from viceroy._native.shape import describe_ranks, format_ranks
+from viceroy._secrets import Secrets
 
 if TYPE_CHECKING:
     import jinja2
@@ -85,12 +87,29 @@ def render(template: str, **data: Any) -> str:
     return _environment().get_template(template).render(data)
 
 
+def _without_secrets[T](show: Callable[[Any], T]) -> Callable[[Any], T]:
+    @functools.wraps(show)
+    def shown(report: Any) -> T:
+        form, secrets = show(report), Secrets.of_this_process()
+        is_text = show.__name__ == "__str__"
+        secrets.learn_text(form if is_text else inspect.unwrap(type(report).__str__)(report))  # type: ignore[arg-type]
+        if show.__name__ == "to_json":
+            secrets.learn_object(form)
+        return secrets.scrub_object(form) if secrets.found else form
+
+    return shown
+
+
 class Report(abc.ABC):
     """A result that reads well in a terminal and in a notebook. As a dataclass, it needs
-    `repr=False` to keep that."""
+    `repr=False` to keep that. Each form of it is shown with asterisks for secrets."""
 
     #: Rendered with this object as `report`. Without one, notebooks show the text.
     _template: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"__str__", "to_json", "_repr_html_"}:
+            setattr(cls, name, _without_secrets(vars(cls)[name]))
 
     @abc.abstractmethod
     def __str__(self) -> str: ...
@@ -102,5 +121,6 @@ class Report(abc.ABC):
     def __repr__(self) -> str:
         return str(self)
 
+    @_without_secrets
     def _repr_html_(self) -> str | None:
         return render(self._template, report=self) if self._template else None

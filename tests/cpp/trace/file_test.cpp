@@ -75,7 +75,7 @@ TEST(TraceFile, RefusesBytesAfterItsEnd) {
 
 TEST(TraceFile, NamesTheReleaseThatANewerFormatNeeds) {
   EXPECT_EQ(refusal(write(small, 2)),
-            "it has trace format 2 and this Viceroy reads format 1: it needs Viceroy 9.1.0");
+            "it has trace format 3 and this Viceroy reads up to format 2: it needs Viceroy 9.1.0");
 }
 
 TEST(TraceFile, RefusesARecordOverTheMemoryLimit) {

@@ -29,5 +29,15 @@ TEST(TraceSummary, AgreesWithPlainSumsAndTheHashAtAnyLengthAndAlignment) {
   all[5000] = NAN;
   EXPECT_TRUE(std::isnan(summarize(all).sum));
 }
+
+TEST(Summary, ASampleSeesBothEndsOfAnyLength) {
+  for (const std::size_t size : {1U, 1024U, 1025U, 1U << 20}) {
+    const std::string bytes(size, 'a');
+    EXPECT_NE(hash_sample("b" + bytes.substr(1)), hash_sample(bytes));
+    EXPECT_NE(hash_sample(std::string(size - std::min<std::size_t>(size, 32), 'a')
+                              .append(std::min<std::size_t>(size, 32), 'b')),
+              hash_sample(bytes));
+  }
+}
 }  // namespace
 }  // namespace viceroy::trace

@@ -1,5 +1,7 @@
 import importlib
 import itertools
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,9 @@ from viceroy.replay import settings
 from viceroy.spmd import setup_torch_elastic_env
 
 JOBS = Path(__file__).parent / "jobs"
+SCRIPTS = Path(__file__).parent / "scripts"
+#: With this budget a model of over 256 KiB is large, so the scripts' own are.
+SMALL = "budget=4MiB"
 numbers = itertools.count()
 
 
@@ -35,9 +40,12 @@ class Job:
 
     def load(self, name):
         shutil.copy(JOBS / f"{name}.py", self.folder)
+        self.forget(name)
+        return importlib.import_module(name)
+
+    def forget(self, name):
         importlib.invalidate_caches()
         self._monkeypatch.delitem(sys.modules, name, raising=False)
-        return importlib.import_module(name)
 
     def cell(self, text):
         """Its namespace, whose classes travel by value as a notebook's do."""
@@ -84,3 +92,39 @@ def job(tmp_path, monkeypatch):
     job = Job(tmp_path, monkeypatch)
     yield job
     job.end()
+
+
+class Script:
+    """Runs a script of `scripts/` on two ranks, in the job's folder."""
+
+    def __init__(self, job):
+        self._job = job
+        shutil.copytree(SCRIPTS, job.folder, dirs_exist_ok=True)
+
+    def prepare(self, name):
+        subprocess.run([sys.executable, name, "prepare"], check=True, capture_output=True)
+
+    def start(self, words, rank=1, step=6, settings=SMALL):
+        environment = os.environ | {
+            "FAIL_RANK": str(rank),
+            "FAIL_STEP": str(step),
+            "VICEROY_RECORD": f"directory={self._job.root}/traces time_budget=1 {settings}",
+        }
+        command = [sys.executable, "-m", "viceroy", "run", "--nproc-per-node=2", *words.split()]
+        return subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def run(self, *args, **kwargs):
+        """The trace that it names last, which is now in an empty folder, and what it printed."""
+        with self.start(*args, **kwargs) as process:
+            printed = process.communicate()[0]
+        named = re.findall(r"viceroy replay (\S+)", printed)
+        assert named, printed
+        (self._job.root / "moved").mkdir(exist_ok=True)
+        return Path(shutil.move(named[-1], self._job.root / "moved")), printed
+
+
+@pytest.fixture
+def script(job):
+    return Script(job)

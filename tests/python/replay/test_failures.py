@@ -320,7 +320,11 @@ def test_a_failed_broadcast_has_a_trace(job, faults):
     ("tells", "what", "code"),
     [
         (True, "the returned value", "return self.seen[0]"),
-        (False, "the local `seen` of fail", 'raise ValueError("the same text" if seen else "")'),
+        (
+            False,
+            "the local `self.seen[0]` of fail",
+            'raise ValueError("the same text" if seen else "")',
+        ),
     ],
 )
 def test_an_input_from_another_thread_is_a_divergence_with_its_place(job, tells, what, code):

@@ -68,7 +68,7 @@ def test_differences_in_versions_are_listed(job):
         (None, "no such file"),
         (b"", "it is empty"),
         (b"import torch\n" * 9, "does not begin as a .vtrace file does"),
-        (encode([], version=2), "needs Viceroy 7.0.0"),
+        (encode([], version=3), "needs Viceroy 7.0.0"),
         (encode([(records.MANIFEST, [b'{"actor": 3}'])]), "manifest is missing or malformed"),
     ],
     ids=["absent", "empty", "text", "newer", "malformed"],

@@ -100,3 +100,78 @@ def test_a_mapping_that_matches_nothing_is_pointed_out(job):
     assert "the mapping of Cell In[999] matched no source" in str(result)
     with pytest.raises(FileNotFoundError, match="absent.py, which does not exist"):
         job.replay(trace, source_map={"x": "absent.py"})
+
+
+def cell_of_settings(job, text):
+    number = len(sources.known())
+    sources.register(f"{job.folder}/settings{number}.py", text, f"Cell In[{number + 1000}]")
+
+
+def test_an_edit_of_a_tuple_assignment_is_applied_and_shown(job):
+    text = CELL.replace("FLOOR = 0", "OTHER, FLOOR = 1, 0")
+    trace = job.error_of(job.spawn(job.cell(text)["Scaler"]).per.call_one(0)).trace
+    job.cell(text.replace("1, 0", "1, 4"))
+    result = perform(Options(trace, fix=True))
+    assert result.outcome == "completed", str(result)
+    assert "-OTHER, FLOOR = 1, 0\n+OTHER, FLOOR = 1, 4\n" in result.diff
+    assert "+OTHER, FLOOR = 1, 4" in str(result) and "+OTHER" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("edited", "outcome", "told"),
+    [
+        ("LOW = 2\nLEAST = LOW - 1\nCOUNT = 0", "completed", "+LOW = 2"),
+        ("LOW = 1\nLEAST = LOW - 1\nCOUNT = 3", "inconclusive", "`COUNT = 3` could not be applied"),
+    ],
+)
+def test_an_edited_cell_of_settings_is_applied_or_named(job, edited, outcome, told):
+    cell_of_settings(job, "LOW = 1\nLEAST = LOW - 1\nCOUNT = 0")
+    cell = job.cell(CELL.replace("FLOOR = 0", "").replace("FLOOR", "LEAST"))
+    cell["LEAST"] = 0
+    trace = job.error_of(job.spawn(cell["Scaler"]).per.call_one(0)).trace
+    cell_of_settings(job, edited)
+    result = perform(Options(trace, fix=True))
+    assert (result.outcome, told in str(result)) == (outcome, True), str(result)
+
+
+def test_an_edit_that_a_checkpoint_overwrites_is_inconclusive(job):
+    viceroy.replay.configure(budget="400KiB")
+    text = CELL.replace("self.total = 0", "self.total = self.floor = 0").replace(
+        "count, FLOOR", "count, self.floor"
+    )
+    scaler = job.spawn(job.cell(text)["Scaler"])
+    for _ in range(3000):
+        scaler.add.broadcast(1)
+    trace = job.error_of(scaler.per.call_one(0)).trace
+    job.cell(text.replace("self.floor = 0", "self.floor = 1"))
+    result = perform(Options(trace, fix=True))
+    assert result.outcome == "inconclusive", str(result)
+    assert "`self.total = self.floor = 1` could not be applied" in str(result)
+
+
+SCRIPT = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for step in range(5):
+    count = torch.tensor(3 - step)
+    if dist.get_rank() == 0:
+        share = 6 // int(count)
+    dist.all_reduce(count)
+"""
+
+
+def test_a_script_that_is_edited_in_place_is_judged_by_how_far_it_gets(
+    job, run_script, monkeypatch
+):
+    monkeypatch.setenv("VICEROY_RECORD", f"directory={job.root}/traces")
+    run_script(SCRIPT, flags=["--nproc-per-node", "2"])
+    (trace,) = (job.root / "traces").iterdir()
+    agree = "    if step == 3:\n        dist.all_reduce(torch.ones(2))\n    if dist"
+    for old, new, code, first in [
+        ("int(count)", "max(int(count), 1)", 0, "completed: with the edit, the failure is gone"),
+        ("    if dist", agree, 5, "inconclusive: the edited code asked for all_reduce(float32[2])"),
+        ("6 //", "8 //", 0, "reproduced: rank 0 still raised"),
+    ]:
+        (job.root / "script.py").write_text(SCRIPT.replace(old, new))
+        done = job.command(trace, "--fix")
+        assert (done.returncode, done.stdout[: len(first)]) == (code, first), done

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,14 @@ class Unlucky(Actor):
                 raise RuntimeError("no pickling")
 
         self.state = Spoilt()
+
+    @endpoint
+    def lose_folder(self):
+        from viceroy.replay import plugin
+
+        for folder in connection.current().proc_directory.glob("recording-*"):
+            subprocess.run(["rm", "-r", folder], check=True)
+        plugin.folder_restored()
 
     @endpoint
     def echo(self, value):
@@ -215,3 +224,40 @@ def test_a_mistyped_variable_is_told_in_one_line_and_costs_no_trace(job, monkeyp
     (line,) = capsys.readouterr().err.splitlines()
     assert "VICEROY_RECORD='speed=9': there is no setting 'speed'" in line
     assert job.error_of(account.segfault.call_one()).trace
+
+
+def test_a_stopped_actor_keeps_no_descriptor_and_no_disk_even_if_it_had_failed(job, faults):
+    procs, jobs = job.procs(), job.load("plain_jobs")
+    pid = procs.spawn("stays", jobs.Account).pid.call_one().get(60)
+    (folder,) = {
+        each.parent
+        for each in connection.current().directory.rglob("recording-*")
+        if str(pid) in (each / "0-0.segment").read_text(errors="ignore")
+    }
+
+    def held():
+        links = [os.path.realpath(each) for each in Path(f"/proc/{pid}/fd").iterdir()]
+        maps = Path(f"/proc/{pid}/maps").read_text()
+        return (
+            sum(".segment" in each for each in links),
+            maps.count(".segment"),
+            len(list(folder.glob("recording-*"))),
+        )
+
+    before = held()
+    for number in range(6):
+        account = procs.spawn(f"account{number}", jobs.Account)
+        account.hoard.call_one(bytes(1 << 20)).get(60)
+        if number == 0:
+            account.share.broadcast(0)
+            faults.get(timeout=60)
+        account.stop().get(60)
+    assert held() == before
+
+
+def test_after_a_cleaner_has_removed_its_log_a_failure_leaves_a_snapshot(job):
+    actor = job.spawn(Unlucky)
+    actor.initialized.get(60)
+    actor.lose_folder.call_one().get(60)
+    result = job.replay(job.error_of(actor.fail.call_one()).trace)
+    assert (result.outcome, result.frames[-1].locals["answer"]) == ("snapshot", "42"), str(result)

@@ -89,6 +89,8 @@ def test_a_breakpoint_a_diagnosis_and_a_replay(job, spawn_procs, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(folder)
 
-    assert any(kind == records.GAP for kind, _ in Tape(error.trace)) == bool(budget)
+    assert any(kind == records.GAP for kind, _ in Tape(error.trace)) == (
+        bool(budget) or job == "distilgpt2"  # It is large, so just its last step is kept.
+    )
     result = viceroy.replay.run(error.trace)
     assert (result.outcome, str(result.error)) == ("reproduced", str(error.exception)), str(result)

@@ -26,7 +26,7 @@ class Trainer(Actor):
 
 
 def as_released():
-    _parallelize.patched = lambda name: False
+    _parallelize.revised = lambda name: False
 
 
 @pytest.mark.parametrize("bootstrap", [None, as_released])

@@ -24,7 +24,8 @@ from viceroy._native import trace as native
 from viceroy.replay._format import tensors
 
 type Digest = Any
-type Scrub = Callable[[bytes], bytes]
+#: Applied to texts first. A replay puts paths back as the rank saw them.
+type Rewrite = Callable[[bytes], bytes]
 
 _EXACT = frozenset({type(None), bool, int, float, complex})
 _LONGEST_TEXT = 200
@@ -33,6 +34,7 @@ _DEEPEST = 4
 _MOST_VALUES = 2000
 _MOST_ELEMENTS = 1 << 18
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
+_HIDDEN = re.compile(r"\*{4,}")
 _NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
 
 #: Relative, for a trace from a GPU or another kind of CPU.
@@ -47,13 +49,13 @@ def decode(data: bytes) -> Digest:
     return marshal.loads(data)
 
 
-def of(value: object, scrub: Scrub = bytes) -> Digest:
-    return value if type(value) in _EXACT else _Digester(scrub).visit(value, 0)
+def of(value: object, rewrite: Rewrite = bytes) -> Digest:
+    return value if type(value) in _EXACT else _Digester(rewrite).visit(value, 0)
 
 
 class _Digester:
-    def __init__(self, scrub: Scrub) -> None:
-        self._scrub = scrub
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite = rewrite
         self._left = _MOST_VALUES
 
     def visit(self, value: Any, depth: int) -> Digest:
@@ -79,25 +81,36 @@ class _Digester:
             return of_tensor(value, _MOST_ELEMENTS)
         if issubclass(cls, enum.Enum):
             return f"{cls.__name__}.{value.name}"
+        if tensors.is_large_mapping(value):
+            return ("object", cls.__name__)
         if cls.__module__ == "numpy" and cls.__name__ != "dtype" and hasattr(cls, "tobytes"):
             return _of_array(value)
         return ("object", cls.__name__)
 
     def _text(self, data: bytes) -> Digest:
-        data = self._scrub(data)
+        data = self._rewrite(data)
         start = data[:_LONGEST_TEXT].decode(errors="backslashreplace")
         if len(data) <= _LONGEST_TEXT:
             return start
-        return ("text", len(data), start, native.hash(data))
+        return ("text", len(data), start, hash_of_text(data))
 
     def _items(self, cls: type, items: list[Any], depth: int) -> Digest:
         shown, whole = items, None
         if len(items) > 2 * _ITEMS_AT_EACH_END:
             shown = items[:_ITEMS_AT_EACH_END] + items[-_ITEMS_AT_EACH_END:]
             if set(map(type, items)) <= {int, float, str, bool}:
-                whole = native.hash(self._scrub(encode(items)))
+                whole = hash_of_text(self._rewrite(encode(items)))
         digests = [self.visit(item, depth + 1) for item in shown]
         return ("items", cls.__name__, len(items), digests, whole)
+
+
+def hash_of_text(data: bytes) -> int:
+    """0, which equals any, if it holds what may be a secret's asterisks."""
+    return 0 if b"****" in data else native.hash(data)
+
+
+def _same_hash(expected: int | None, got: int | None) -> bool:
+    return expected == got or 0 in (expected, got)
 
 
 def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
@@ -117,6 +130,25 @@ def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
     total, norm = numbers.sum().item(), math.sqrt(numbers.dot(numbers).item())
     dtype = str(tensor.dtype).removeprefix("torch.")
     return ("array", dtype, tuple(tensor.shape), total, norm, native.hash(tensors.Bytes(flat)))
+
+
+def of_whole(array: Any) -> Digest:
+    """Of every element of an array or a plain tensor, with little memory beside it."""
+    is_tensor = tensors.is_tensor(array)
+    of_part = of_tensor if is_tensor else _of_array
+    if math.prod(array.shape) <= _MOST_ELEMENTS or is_tensor and _holds_floats_in_a_row(array):
+        return of_part(array)
+    rows = max(_MOST_ELEMENTS * len(array) // math.prod(array.shape), 1)
+    array = array.detach() if is_tensor else array.view(sys.modules["numpy"].ndarray)
+    parts = [
+        of_whole(array[at : at + rows] if rows > 1 else array[at])
+        for at in range(0, len(array), rows)
+    ]
+    if not is_array(parts[0]):
+        return parts[0]
+    total, norm = sum(part[3] for part in parts), math.hypot(*(part[4] for part in parts))
+    checksum = native.hash(encode([part[5] for part in parts]))
+    return ("array", parts[0][1], tuple(array.shape), total, norm, checksum)
 
 
 def of_first(tensor: Any, most: int) -> Digest:
@@ -157,8 +189,11 @@ def is_finite(digest: Digest) -> bool:
 
 
 def same_text(expected: str, got: str, tolerance: float) -> bool:
-    """Addresses never repeat, and printed numbers get the tolerance too."""
+    """Addresses never repeat, printed numbers get the tolerance too, and asterisks stand for a
+    secret or for what was made from one."""
     expected, got = _ADDRESS.sub("0x", expected), _ADDRESS.sub("0x", got)
+    if expected != got and 1 < len(parts := _HIDDEN.split(expected)) < 8:
+        return re.fullmatch(r"\S*".join(map(re.escape, parts)), got) is not None
     if expected == got or not tolerance:
         return expected == got
     pairs = zip(_NUMBER.findall(expected), _NUMBER.findall(got), strict=False)
@@ -183,13 +218,15 @@ def difference(expected: Digest, got: Digest, tolerance: float) -> tuple[Digest,
         same = same_text(expected, got, tolerance)
     elif not isinstance(expected, tuple):
         same = encode(expected) == encode(got)
+    elif expected[0] == "text" == got[0]:
+        same = expected[1] == got[1] and _same_hash(expected[3], got[3])
     elif expected[:3] != got[:3]:
         same = False
     elif expected[0] == "items":
         for pair in zip(expected[3], got[3], strict=False):
             if found := difference(*pair, tolerance):
                 return found
-        same = bool(tolerance) or expected[4] == got[4]
+        same = bool(tolerance) or _same_hash(expected[4], got[4])
     elif expected[0] == "array" and tolerance and "float" in expected[1]:
         # A sum can cancel to nothing, so its error is judged against the norm.
         scale = expected[4] if math.isfinite(expected[4]) else 0
@@ -210,6 +247,8 @@ def show(digest: Digest) -> str:
         case ("items", name, length, items, checksum):
             first = ", ".join(map(show, itertools.islice(items, 4))) + ", ..." * (length > 4)
             return f"{name}[{first}]" + (f" (hash {checksum:016x})" if checksum else "")
-        case ("object", name):
+        case ("object", name) | ("fields", name, *_):
             return f"<{name}>"
+        case ("skipped",):
+            return "..."
     return repr(digest)

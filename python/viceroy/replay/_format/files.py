@@ -1,60 +1,44 @@
-"""Which of the files that an actor reads go into its trace."""
+"""What a trace says of the files that an actor has met."""
 
-import os
-import re
-import stat
+import marshal
+from typing import NamedTuple
 
-from viceroy.replay._state.owncode import is_library_path
-
+#: A file up to this size is copied when it is read. A larger one is attached after the failure.
 LARGEST = 16 << 20
 
-# The status field of a FILE record.
+# The status field of a FILE record, for a file that was opened.
 KEPT = b"kept"
 UNCHANGED = b"unchanged"
 MISSING = b"missing"
+LARGE = b"large"
 TOO_LARGE = b"too large"
 PRIVATE = b"private"
 SPECIAL = b"special"
+# For a path that was only looked at.
+PRESENT = b"present"
+FOLDER = b"folder"
+LISTED = b"listed"
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/")
-_PRIVATE = re.compile(
-    r"/\.(ssh|aws|azure|kube|docker|gnupg|config|netrc|env|pypirc|git-credentials)\b"
-    r"|/[^/]*(secret|passw|credential)[^/]*$|[/_.-](token|key|pem)(\.txt)?$",
-    re.IGNORECASE,
-)
-
-
-def is_the_programs(path: str) -> bool:
-    """As opposed to the machine's or a library's, which a replay takes from its own machine."""
-    if path.startswith("/dev/shm/"):
-        return True
-    return not (path.startswith(_SYSTEM) or path.endswith(".pyc") or is_library_path(path))
+LOOKED_AT = (PRESENT, FOLDER, LISTED)
 
 
-class Keeper:
-    def __init__(self) -> None:
-        self._versions: dict[str, tuple[int, ...]] = {}
+class Large(NamedTuple):
+    """The content field of a file that was not copied."""
 
-    def forget(self) -> None:
-        """At a checkpoint, since what came before it may be dropped."""
-        self._versions.clear()
+    size: int
+    modified: int  # In nanoseconds.
+    #: Whether it was read through `numpy.memmap`, whose slices are recorded.
+    mapped: bool
+    #: Offsets and bytes: all but the large tensors of a file of weights, or a mapped one's header.
+    outline: list[tuple[int, bytes]] | None
 
-    def take(self, path: str) -> tuple[bytes, bytes]:
-        """The file's status, and its content if that is to be kept."""
-        try:
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):
-                return SPECIAL, b""
-            if status.st_size > LARGEST:
-                return TOO_LARGE, b""
-            if _PRIVATE.search(path):
-                return PRIVATE, b""
-            version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            if self._versions.get(path) == version:
-                return UNCHANGED, b""
-            with open(path, "rb") as file:
-                content = file.read()
-        except (OSError, ValueError):
-            return MISSING, b""
-        self._versions[path] = version
-        return KEPT, content
+    def encode(self) -> bytes:
+        return marshal.dumps(tuple(self), 2)
+
+    @staticmethod
+    def decode(content: bytes) -> "Large":
+        return Large(*marshal.loads(content))
+
+    def key(self, path: str) -> str:
+        """Its name as an attachment."""
+        return f"file {self.modified} {self.size} {path}"

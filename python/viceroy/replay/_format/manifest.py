@@ -1,6 +1,7 @@
 """What a trace says of itself. Nothing here unpickles, so it is safe on a stranger's file."""
 
 import importlib.metadata
+import json
 import os
 import signal
 import sys
@@ -23,10 +24,43 @@ type Manifest = dict[str, Any]
 WARNING = "Replaying a trace runs the code in it. Replay only traces from people you trust."
 _CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _STEPS_ADVISED = 5
+_OPENED = (files.KEPT, files.LARGE, files.TOO_LARGE, files.PRIVATE, files.SPECIAL)
 
 
 def title(manifest: Manifest) -> str:
     return name_ranks(manifest["actor"]["name"], [manifest["actor"]["rank"]])
+
+
+def describe_kind(manifest: Manifest) -> str:
+    kinds = {
+        "step": "the latest step, with the weights that it began with",
+        "layer": f"just {manifest.get('layer')}, with its weights and inputs",
+    }
+    text = kinds.get(manifest.get("kind", ""), "the history of the latest messages and steps")
+    if not manifest.get("stopped", {}).get("kept", True):
+        text = "a snapshot of the frames, which does not replay"
+    return f"{text}, since {manifest['fell_back']}" if "fell_back" in manifest else text
+
+
+def of_layer(whole: Manifest, name: str, made: list[Any], why: str | None) -> Manifest:
+    """For the trace of a layer of `whole`, whose records are `made`."""
+    dropped = ("stopped", "exit", "needs", "attached", "checked_from", "peers_non_finite")
+    kept = {key: value for key, value in whole.items() if key not in dropped}
+    failure = json.loads(bytes(made[-1][1][0]))
+    return (
+        kept
+        | {"kind": "layer", "layer": name, "failure": failure}
+        | ({"fell_back": why} if why else {})
+    )
+
+
+def remarks(manifest: Manifest) -> list[str]:
+    """What to tell of a trace as it is saved, while the cluster is still there."""
+    told = [f"The trace holds {describe_kind(manifest)}."] * ("fell_back" in manifest)
+    return told + [
+        f"The trace lacks {path} ({why}). Keep that file, and replay with --map {path}=NEW."
+        for path, why in manifest.get("needs", {}).items()
+    ]
 
 
 def frames_of(failure: dict[str, Any]) -> list[Frame]:
@@ -74,6 +108,7 @@ def snapshot(manifest: Manifest) -> Result:
     why = "its chosen steps had not begun" if failure else "it had not begun its constructor"
     if stopped:
         why = f"recording stopped at step {stopped['step']}, because {stopped['reason']}"
+    why = manifest.get("fell_back", why)
     what = f"raised at step {failure['step']}" if failure else recorded_death(manifest) or "ran on"
     result = Result("snapshot", f"{title(manifest)} {what}, and cannot be replayed: {why}")
     if failure:
@@ -140,6 +175,7 @@ class Info(Report):
         rows = {
             "trace": f"{self.path} ({format_bytes(self.size)})",
             "actor": f"{title(manifest)}, a {manifest['actor']['class']}",
+            "holds": describe_kind(manifest),
             "ending": ending,
             "started": f"{_date(manifest['started'])} on {manifest['host']}",
             "machine": manifest.get("gpu") or manifest["cpu"],
@@ -153,6 +189,10 @@ class Info(Report):
             "differences": "; ".join(differences(manifest).values()),
             "messages": format_ranks([message.index for message in self.messages]),
             "records": ", ".join(f"{count} {name}" for name, count in self.counts.items()),
+            "needs": ", ".join(
+                f"{path} ({why})" for path, why in manifest.get("needs", {}).items()
+            ),
+            "removed": ", ".join(manifest.get("removed", [])),
             "stopped": manifest.get("stopped", {}).get("reason"),
             "sources": ", ".join(self.sources),
             "files": ", ".join(f"{path} ({status})" for path, status in self.files.items()),
@@ -188,7 +228,7 @@ def info(path: str | os.PathLike[str]) -> Info:
     for kind, parts in tape:
         if kind == records.MESSAGE:
             found.append(message_in(parts))
-        elif kind == records.FILE and parts[1] != files.UNCHANGED:
+        elif kind == records.FILE and parts[1] in _OPENED:
             read[os.fsdecode(parts[0])] = parts[1].decode(errors="replace")
         elif kind in names:
             counts[names[kind]] += 1

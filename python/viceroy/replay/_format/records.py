@@ -13,6 +13,7 @@ ACTOR: Final = 10
 SOURCE: Final = 11
 GENERATOR: Final = 12
 VARIABLE: Final = 13
+SECRET: Final = 14  # In a log only.
 
 # Events on the actor's thread. Replay must meet them in exactly this order.
 MESSAGE: Final = 20
@@ -29,12 +30,19 @@ AMBIENT: Final = 29
 # Asides, which replay looks up when it needs them, and otherwise passes over.
 RESULT: Final = 40
 FILE: Final = 41
+LOOKUP: Final = 42
+WANTED: Final = 43
 
-PREAMBLE: Final = frozenset({ACTOR, SOURCE, GENERATOR, VARIABLE})
-ASIDES: Final = frozenset({RESULT, FILE})
+# After all the rest.
+ATTACHMENT: Final = 50
+
+PREAMBLE: Final = frozenset({ACTOR, SOURCE, GENERATOR, VARIABLE, SECRET})
+ASIDES: Final = frozenset({RESULT, FILE, LOOKUP, WANTED})
 
 #: The first field of a MESSAGE: its index, the actor's position in the slice that was called, its
 #: kind on the wire, and whether a reply was wanted.
 HEADING: Final = struct.Struct("<QIB?")
 #: The field of a RESUME: the task's number, whether it was thrown into, and the loop's time.
 RESUMPTION: Final = struct.Struct("<Q?d")
+#: The third field of a FAILURE whose digests are those of `comparison`.
+THOROUGH: Final = b"thorough"

@@ -72,6 +72,7 @@ class Result(Report):
       hang;
     - "diverged": the replay did something that the actor did not; see `divergence`;
     - "completed": the recording ran to its end with no failure;
+    - "inconclusive": it did not get as far as the failure, or could not apply an edit;
     - "snapshot": the trace lacks what a replay needs, and `frames` are the recorded ones.
     """
 
@@ -86,6 +87,7 @@ class Result(Report):
     notes: list[str] = field(default_factory=list)
     output: str = ""  # The end of what the replayed actor printed.
     failure: dict[str, str] | None = None  # The "type", built-in "base" and "text" of `error`.
+    diff: str = ""  # The edit that was tried.
 
     @property
     def error(self) -> BaseException | None:
@@ -114,7 +116,8 @@ class Result(Report):
         if self.failure:
             lines.append(f"{self.failure['type']}: {self.failure['text']}")
         lines += [str(part) for part in (self.divergence, self.non_finite) if part]
-        return "\n".join(lines + [f"note: {note}" for note in self.notes])
+        lines += [f"note: {note}" for note in self.notes]
+        return "\n".join(lines + self.diff.splitlines())
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
@@ -129,7 +132,7 @@ def from_json(data: dict[str, Any]) -> Result:
         frame = part["frame"] and Frame(**part["frame"])
         return cls(**part | {"message": Message(**part["message"]), "frame": frame})
 
-    plain = {name: data[name] for name in ("outcome", "summary", "notes", "output")}
+    plain = {name: data[name] for name in ("outcome", "summary", "notes", "output", "diff")}
     return Result(
         **plain,
         message=data["message"] and Message(**data["message"]),

@@ -13,12 +13,14 @@ from viceroy.replay._format import records
 type Record = tuple[int, list[bytes]]
 
 _FEWEST_FIELDS = {
+    records.MANIFEST: 0,
     records.GAP: 0,
     records.FAILURE: 2,
     records.ACTOR: 1,
     records.SOURCE: 4,
     records.GENERATOR: 2,
     records.VARIABLE: 1,
+    records.SECRET: 1,
     records.MESSAGE: 4,
     records.RETURN: 1,
     records.SEND: 2,
@@ -31,6 +33,9 @@ _FEWEST_FIELDS = {
     records.AMBIENT: 1,
     records.RESULT: 2,
     records.FILE: 3,
+    records.LOOKUP: 4,
+    records.WANTED: 1,
+    records.ATTACHMENT: 2,
 }
 _PLACE = {"file": str, "label": str, "line": int, "function": str, "code": str}
 # A key that ends in "?" may be absent, and "*" stands for any key.
@@ -40,7 +45,11 @@ _MANIFEST = {
     **dict.fromkeys(("mode", "host", "cwd", "python", "cpu", "gpu?", "hash_seed?"), str),
     "pid": int,
     "started": float,
-    "own_packages?": [str],
+    **dict.fromkeys(("own_packages?", "removed?"), [str]),
+    "layer_has_generators?": bool,
+    **dict.fromkeys(("kind?", "fell_back?", "layer?"), str),
+    **dict.fromkeys(("attached?", "checked_from?", "non_finite_step?"), int),
+    **dict.fromkeys(("needs?", "cell_settings?"), {"*": str}),
     "packages?": {"*": str},
     "stopped?": {"reason": str, "step": int, "kept": bool},
     "exit?": {"signal": int, "code": int},
@@ -106,7 +115,10 @@ class Tape:
 
     def _read(self) -> Iterator[Record]:
         try:
-            yield from native.Reader(self.path, self._limit)
+            for kind, fields in native.Reader(self.path, self._limit):
+                if len(fields) < _FEWEST_FIELDS.get(kind, len(fields) + 1):
+                    raise self._refusal(f"it has a malformed record of kind {kind}")
+                yield kind, fields
         except native.Unusable as error:
             raise self._refusal(error) from None
         except OSError as error:
@@ -125,12 +137,17 @@ class Tape:
     def _has(self, index: int) -> bool:
         while len(self._ahead) <= index:
             record = next(self._records, None)
-            if record is None:
+            if record is None or record[0] == records.ATTACHMENT:
+                self._records = iter(())
                 return False
-            if len(record[1]) < _FEWEST_FIELDS.get(record[0], len(record[1]) + 1):
-                raise self._refusal(f"it has a malformed record of kind {record[0]}")
             self._ahead.append(record)
         return True
+
+    def attachments(self) -> Iterator[tuple[str, bytes]]:
+        """Each piece, with its key. It reads the file again, and leaves the events alone."""
+        for kind, fields in self._read() if self.manifest.get("attached") else ():
+            if kind == records.ATTACHMENT:
+                yield os.fsdecode(fields[0]), fields[1]
 
     def in_preamble(self, kind: int) -> list[list[bytes]]:
         return [fields for found, fields in self.preamble if found == kind]
@@ -171,6 +188,10 @@ class Tape:
                 break
             index += 1
         return None
+
+    def put_back(self, kind: int, fields: list[bytes]) -> None:
+        """An aside that `take_aside` has just given."""
+        self._ahead.appendleft((kind, fields))
 
     def __iter__(self) -> Iterator[Record]:
         """All that is left, asides too."""

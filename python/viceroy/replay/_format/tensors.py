@@ -1,5 +1,6 @@
 """Tensors as bytes. Nothing here imports torch: a tensor can exist only once it is imported."""
 
+import mmap
 import pickle
 import sys
 from collections.abc import Buffer
@@ -11,6 +12,20 @@ from viceroy._native import trace as native
 def is_tensor(value: object) -> bool:
     tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor_class is not None and issubclass(type(value), tensor_class)
+
+
+def is_array(value: object) -> bool:
+    array_class = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return array_class is not None and issubclass(type(value), array_class)
+
+
+def is_large_mapping(value: Any) -> bool:
+    """An array over a file, which nobody may read but the program."""
+    if not is_array(value) or value.nbytes <= 1 << 20:
+        return False
+    while is_array(value) or type(value) is memoryview:
+        value = value.base if is_array(value) else value.obj
+    return isinstance(value, mmap.mmap)
 
 
 def local(tensor: Any) -> Any:
@@ -58,22 +73,25 @@ def fill(tensor: Any, data: Buffer) -> None:
 
 def reduce(tensor: Any) -> Any:
     """For `Pickler.reducer_override`: the tensor's value, without its graph or its gradient."""
-    torch = sys.modules["torch"]
-    trainable = tensor.requires_grad and tensor.is_leaf
     if local(tensor) is not tensor:
         layout = (tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
-        return rebuild_sharded, (local(tensor), *layout, trainable)
+        return rebuild_sharded, (local(tensor), *layout, tensor.requires_grad and tensor.is_leaf)
     if not is_plain(tensor):
         return NotImplemented
+    return rebuild, (pickle.PickleBuffer(memoryview(Bytes(tensor))), *layout_of(tensor))
+
+
+def layout_of(tensor: Any) -> tuple[Any, ...]:
+    """What `rebuild` takes of a plain tensor, after its bytes."""
+    torch = sys.modules["torch"]
     # Strides decide the order in which later operators add, and so their last bits.
     dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
     layout = (tensor.dtype, tuple(tensor.shape), dense.stride(), str(tensor.device))
-    parameter = isinstance(tensor, torch.nn.Parameter)
-    return rebuild, (pickle.PickleBuffer(memoryview(Bytes(tensor))), *layout, trainable, parameter)
+    return *layout, tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter)
 
 
 def rebuild(
-    data: Buffer,
+    data: Buffer | None,
     dtype: Any,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
@@ -84,7 +102,7 @@ def rebuild(
     import torch
 
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    fill(tensor, data)
+    tensor.zero_() if data is None else fill(tensor, data)
     return torch.nn.Parameter(tensor, trainable) if parameter else tensor.requires_grad_(trainable)
 
 

@@ -2,22 +2,45 @@
 
 import io
 import pickle
-from collections.abc import Buffer, Sequence
+import sys
+from collections.abc import Buffer, Callable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from viceroy import _tags
-from viceroy.replay._format import tensors
+from viceroy.replay._format import attachments, tensors
 
 _SCALARS = (float, int, str, bytes, bool, type(None))
+
+#: Gives the key of the attachment that will hold a tensor, "" for none, or None to copy it now.
+type Defer = Callable[[Any], str | None]
+
+
+class TooLarge(Exception):
+    """A value has passed its pickler's limit. Nothing of that size has been copied."""
+
+
+class _Stream(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.left = limit
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise TooLarge
+
+    def write(self, data: Any) -> int:
+        self.spend(len(data))
+        return super().write(data)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Its buffers alias the tensors and arrays, so write them before those change."""
 
-    def __init__(self) -> None:
-        self._stream = io.BytesIO()
+    def __init__(self, limit: int = sys.maxsize, defer: Defer | None = None) -> None:
+        self._stream, self._defer = _Stream(limit), defer
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
 
@@ -25,13 +48,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(value)
         return self._stream.getvalue(), self._buffers
 
+    def reduce_tensor(self, tensor: Any) -> Any:
+        if tensors.is_plain(tensor):
+            if self._defer and (key := self._defer(tensor)) is not None:
+                return attachments.rebuild_tensor, (key, *tensors.layout_of(tensor))
+            self._stream.spend(tensor.nbytes)
+        return tensors.reduce(tensor)
+
     def reducer_override(self, value: Any) -> Any:
         if tensors.is_tensor(value):
-            return tensors.reduce(value)
+            return self.reduce_tensor(value)
+        if tensors.is_array(value):
+            self._stream.spend(value.nbytes)
         if tagged := _tags.reduce(value):
             return tagged
         cls = type(value)
-        if hasattr(cls, "_viceroy_reduce"):  # A DataLoader's iterator.
+        if hasattr(cls, "_viceroy_reduce"):  # A stand-in, as for a DataLoader's iterator.
             return value._viceroy_reduce()
         if issubclass(cls, BaseException) and cls.__reduce__ is BaseException.__reduce__:
             # The usual way calls the constructor with `args`, which many do not accept.
@@ -47,10 +79,12 @@ def rebuild_error(cls: type[BaseException], args: tuple[Any, ...]) -> BaseExcept
     return error
 
 
-def dumps(value: object) -> tuple[bytes, Sequence[Buffer]]:
+def dumps(
+    value: object, limit: int = sys.maxsize, defer: Defer | None = None
+) -> tuple[bytes, Sequence[Buffer]]:
     if type(value) in _SCALARS:
         return pickle.dumps(value, 5), ()
-    return Pickler().fields(value)
+    return Pickler(limit, defer).fields(value)
 
 
 def loads(fields: Sequence[bytes]) -> Any:

@@ -10,6 +10,9 @@ from typing import Any
 
 from viceroy.collectives import Collective, Rendezvous
 
+type Keep = Callable[[Any], Any]
+type Failures = tuple[type[Exception], ...]
+
 
 class Journal(abc.ABC):
     """The side of one actor's inputs that differs between recording and replaying."""
@@ -23,12 +26,40 @@ class Journal(abc.ABC):
     async def awaited_input[T](self, name: str, fetch: Callable[[], Awaitable[T]]) -> T: ...
 
     @abc.abstractmethod
+    def look_up[T](
+        self, name: str, fetch: Callable[[], T], keep: Keep | None = None, draws: bool = True
+    ) -> T:
+        """An input that has no place in the order of events, for what libraries read. A replay
+        calls `fetch` if the trace has none of this name here. `keep` gives what to record in place
+        of the value, and raises LookupError for nothing."""
+
+    @abc.abstractmethod
+    def attempt[T](self, name: str, act: Callable[[], T], failures: Failures) -> T:
+        """Does what changes a file. If that failed so on the rank, it fails so in a replay."""
+
+    @abc.abstractmethod
+    def defers_weights(self, size: int) -> bool:
+        """Whether a model of so many bytes is too large to be copied into a log."""
+
+    @abc.abstractmethod
+    def copying_environment(self) -> None:
+        """Own code is about to go through all the variables."""
+
+    @abc.abstractmethod
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
         """The environment variable that is `value` here, read by `own` code or by a library."""
 
     @abc.abstractmethod
-    def reading(self, path: str) -> None:
-        """The actor is about to open a file to read it."""
+    def reading(self, path: str, mapped: bool = False) -> None:
+        """The actor is about to open a file to read it. Slices of a `mapped` one are looked up."""
+
+    @abc.abstractmethod
+    def looking(self, path: str, listing: bool) -> None:
+        """A library is about to ask what is at a path, or to list it."""
+
+    @abc.abstractmethod
+    def updating(self, optimizer: Any) -> None:
+        """The optimizer has its gradients, and is about to change the weights."""
 
     @abc.abstractmethod
     def step(self, optimizer: Any, frame: FrameType) -> None:
@@ -47,6 +78,8 @@ class Journal(abc.ABC):
 class _Current(threading.local):
     #: Set on an actor's thread, except within an input or Viceroy's own work.
     journal: Journal | None = None
+    #: Whether a library's own optimizer is stepping, which runs torch's as one part of that.
+    in_outer_step = False
 
 
 current = _Current()

@@ -3,10 +3,8 @@
 A tap passes straight through unless its thread has a journal and its caller is own code.
 """
 
-import builtins
 import functools
 import inspect
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -18,8 +16,6 @@ from viceroy._runtime import hooks
 from viceroy.replay._inputs.journal import current
 from viceroy.replay._state.owncode import RANK_STARTERS, is_own_code
 
-# The instruction for `a[b]`, which follows RESUME and two loads.
-_SUBSCRIPT = compile("a[b]", "", "eval").co_code[6:8]
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 _INPUTS = {
     "time": [
@@ -52,7 +48,7 @@ _LISTINGS = {
 }
 
 #: Library functions that read an input for their caller, which is then the one that counts.
-_MESSENGERS = frozenset(
+MESSENGERS = frozenset(
     {
         *("uuid4", "token_bytes", "token_hex", "token_urlsafe", "randbelow"),
         *("SystemRandom.random", "SystemRandom.getrandbits", "SystemRandom.randbytes"),
@@ -65,28 +61,28 @@ _MESSENGERS = frozenset(
 )
 
 
-def _called_by_own_code(caller: FrameType | None) -> bool:
+def called_by_own_code(caller: FrameType | None) -> bool:
     while caller is not None:
         code = caller.f_code
         if is_own_code(code) or code.co_filename in RANK_STARTERS:
             return True
-        if code.co_qualname not in _MESSENGERS:
+        if code.co_qualname not in MESSENGERS:
             return False
         caller = caller.f_back
     return False
 
 
-def _is_compiling() -> bool:
+def is_compiling() -> bool:
     """Replaced by torch's, which is true only to Dynamo. That way a tap breaks no graph."""
     return False
 
 
 def tap(name: str, original: Any) -> Any:
     def tapped(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if is_compiling():
             return original(*args, **kwargs)
         journal, beneath = current.journal, vars(tapped)["__wrapped__"]
-        if journal is None or not _called_by_own_code(sys._getframe().f_back):
+        if journal is None or not called_by_own_code(sys._getframe().f_back):
             return beneath(*args, **kwargs)
         return journal.input(name, lambda: beneath(*args, **kwargs))
 
@@ -98,7 +94,7 @@ def _listing_tap(name: str, original: Any) -> Any:
 
     def tapped(*args: Any, **kwargs: Any) -> Any:
         items = original(*args, **kwargs)
-        own = current.journal is not None and _called_by_own_code(sys._getframe().f_back)
+        own = current.journal is not None and called_by_own_code(sys._getframe().f_back)
         return _Listing(name, items) if own else items
 
     return functools.update_wrapper(tapped, original)
@@ -117,23 +113,11 @@ class _Listing:
         return journal.input(self._name, fetch) if journal else fetch()
 
 
-def _open_tap(name: str, original: Any) -> Any:
-    """Libraries open files for the program (torch.load, json, pathlib), so every caller counts."""
-
-    def tapped(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        journal = current.journal
-        if journal is not None and isinstance(file, str | os.PathLike) and "r" in str(mode):
-            journal.reading(os.fsdecode(file))
-        return vars(tapped)["__wrapped__"](file, mode, *args, **kwargs)
-
-    return functools.update_wrapper(tapped, original)
-
-
 #: The tap that is each replacement, or lies behind it.
 _taps: dict[object, Any] = {}
 
 
-def _replace(module: ModuleType, name: str, path: str, make: Callable[[str, Any], Any]) -> Any:
+def replace(module: ModuleType, name: str, path: str, make: Callable[[str, Any], Any]) -> Any:
     """The replacement is the same kind of function as the original, and pickles by the same name.
     Libraries check such things, and a built-in function does not bind when put in a class."""
     class_name, _, attribute = path.rpartition(".")
@@ -155,16 +139,44 @@ def wrap_beneath(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]
     """Replaces a function with `wrap(function)`, below its tap if it has one."""
     found = getattr(owner, name)
     if tapped := _taps.get(found):
+        while lower := _taps.get(tapped.__wrapped__):
+            tapped = lower
         tapped.__wrapped__ = wrap(tapped.__wrapped__)
     else:
         setattr(owner, name, wrap(found))
 
 
+def looked_up(label: str, original: Any) -> Any:
+    """A tap for a library's function that reads the outside world, whoever calls it."""
+
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (journal := current.journal) is None:
+            return original(*args, **kwargs)
+        return journal.look_up(label, functools.partial(original, *args, **kwargs))
+
+    return functools.update_wrapper(tapped, original)
+
+
+def replace_in_library(module: ModuleType, name: str, make: Callable[[str, Any], Any]) -> None:
+    """Replaces a function, also where its package has imported it. One that this version of the
+    library lacks is passed over."""
+    if (original := vars(module).get(name)) is None:
+        return
+    package = module.__name__.partition(".")[0]
+    replacement = make(f"{package}.{name}", original)
+    for other, loaded in list(sys.modules.items()):
+        if (
+            other.partition(".")[0] == package
+            and getattr(loaded, "__dict__", {}).get(name) is original
+        ):
+            setattr(loaded, name, replacement)
+
+
 def _tap_module(name: str, module: ModuleType) -> None:
     for path in _INPUTS[name]:
-        _replace(module, name, path, tap)
+        replace(module, name, path, tap)
     for path in _LISTINGS.get(name, []):
-        _replace(module, name, path, _listing_tap)
+        replace(module, name, path, _listing_tap)
 
 
 class _BoundTap(functools.partial[Any]):
@@ -195,49 +207,12 @@ def _tap_seeding(module: ModuleType) -> None:
     @functools.wraps(original)
     def seed(self: Any, a: Any = None, version: int = 2) -> None:
         journal = current.journal
-        if a is None and journal is not None and _called_by_own_code(sys._getframe().f_back):
+        if a is None and journal is not None and called_by_own_code(sys._getframe().f_back):
             a = journal.input("random.seed", lambda: int.from_bytes(os.urandom(32)))
         original(self, a, version)
 
     module.Random.seed = seed
     module.seed = module._inst.seed  # type: ignore[attr-defined]
-
-
-def _tap_environment() -> None:
-    original = type(os.environ).__getitem__
-
-    def read(self: Any, name: Any) -> Any:
-        journal = None if _is_compiling() else current.journal
-        if journal is None or self is not os.environ:
-            return original(self, name)
-        caller = sys._getframe(1)
-        if not _names_one_variable(caller):
-            return original(self, name)
-        try:
-            value = original(self, name)
-        except KeyError:
-            value = None
-        if (value := journal.variable(name, value, _called_by_own_code(caller))) is None:
-            raise KeyError(name)
-        return value
-
-    type(os.environ).__getitem__ = read  # type: ignore[method-assign]
-
-
-def _names_one_variable(caller: FrameType) -> bool:
-    """Code that copies the whole environment, as for a subprocess, has read none of it."""
-    code = caller.f_code
-    return code.co_qualname in _MESSENGERS or (
-        not code.co_filename.startswith("<frozen ") and _next_is_subscript(caller)
-    )
-
-
-def _next_is_subscript(frame: FrameType) -> bool:
-    # Once specialised, the instruction is left at a cache entry, whose opcode reads as 0.
-    code, offset = frame.f_code.co_code, frame.f_lasti
-    while not code[offset]:
-        offset -= 2
-    return code[offset : offset + 2] == _SUBSCRIPT
 
 
 @functools.cache
@@ -251,14 +226,12 @@ def install() -> None:
     hooks.when_imported("datetime", _tap_datetime)
     hooks.when_imported("random", _tap_seeding)
     hooks.when_imported("torch", _tap_torch)
-    builtins.open = _replace(io, "io", "open", _open_tap)
-    _tap_environment()
 
 
 def _tap_torch(torch: ModuleType) -> None:
     from viceroy.replay._inputs import training
 
-    globals()["_is_compiling"] = torch.compiler.is_dynamo_compiling
+    globals()["is_compiling"] = torch.compiler.is_dynamo_compiling
     training.install()
 
 

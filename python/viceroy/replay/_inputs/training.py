@@ -2,16 +2,22 @@
 
 import functools
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.data import DataLoader, dataloader
 
 from viceroy import collectives
 from viceroy.collectives import Collective, Group, Rendezvous
 from viceroy.replay._format import digest, tensors
 from viceroy.replay._inputs.journal import Journal, current
+from viceroy.replay._state import layer
 
 
 class Batches:
@@ -37,7 +43,7 @@ class Batches:
         raise StopIteration
 
 
-def _reduce_iterator(iterator: Any) -> tuple[Any, ...]:
+def reduce_iterator(iterator: Any) -> tuple[Any, ...]:
     """How a recording holds a DataLoader's iterator."""
     try:
         return Batches, (len(iterator),)
@@ -62,7 +68,7 @@ def _tap_loaders() -> None:
 
     DataLoader.__iter__ = begin_tapped
     dataloader._BaseDataLoaderIter.__next__ = advance_tapped
-    dataloader._BaseDataLoaderIter._viceroy_reduce = _reduce_iterator
+    dataloader._BaseDataLoaderIter._viceroy_reduce = reduce_iterator
 
 
 def _tap_seed() -> None:
@@ -78,8 +84,46 @@ def _tap_seed() -> None:
 
 @torch._disable_dynamo  # type: ignore[untyped-decorator]
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if current.journal is not None:
+    if current.journal is not None and not current.in_outer_step:
         current.journal.step(optimizer, sys._getframe(1))
+
+
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    if (journal := current.journal) is None:
+        return None
+    closure = kwargs.get("closure") or (args[1] if len(args) == 2 else None)
+    if not callable(closure):
+        return journal.updating(optimizer)
+
+    @functools.wraps(closure, updated=())
+    def compute_gradients() -> Any:
+        """Lightning runs the whole training step so."""
+        loss = closure()
+        journal.updating(optimizer)
+        return loss
+
+    if kwargs.get("closure"):
+        return args, kwargs | {"closure": compute_gradients}
+    return (args[0], compute_gradients), kwargs
+
+
+def _tap_autocast() -> None:
+    """By the time that a failure is described, its `with` blocks have been left."""
+    original = torch.autocast.__exit__
+
+    @functools.wraps(original)
+    def leave(self: Any, kind: Any, error: Any, traceback: Any) -> Any:
+        if error is not None:
+            layer.note_autocast(error, (self.device, self.fast_dtype, self._enabled))
+        return original(self, kind, error, traceback)
+
+    torch.autocast.__exit__ = leave
+
+
+def size_of_weights(optimizer: Any) -> int:
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return sum(tensors.local(parameter).nbytes for parameter in held)
 
 
 def steps_taken(optimizer: Any) -> int:
@@ -105,10 +149,15 @@ def signature(collective: Collective) -> str:
     return f"{collective.operation}({shapes})"
 
 
-def contribution(collective: Collective) -> list[digest.Digest]:
-    """Bytes are left out: they are pickles, with padding that was never initialised."""
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def contribution(collective: Collective, most: int = sys.maxsize) -> list[digest.Digest]:
+    """Of `most` elements of each input. Bytes are left out: they are pickles, with padding that was
+    never initialised."""
     return [
-        digest.of_tensor(tensor)
+        digest.of_tensor(tensor, most)
         for tensor in collective.inputs
         if tensor.dtype is not torch.uint8 and tensor.is_cpu
     ]
@@ -120,13 +169,14 @@ class _Subscriber(collectives.Subscriber):
     takes_outputs = True
 
     def __init__(self) -> None:
-        self._latest: Journal | None = None
+        self._latest: Callable[[], Journal | None] = lambda: None
 
     def journal(self) -> Journal | None:
         # The backward pass of a model on a GPU runs on autograd's threads.
-        if current.journal is None and torch._C._current_graph_task_id() != -1:
-            return self._latest
-        self._latest = current.journal or self._latest
+        if current.journal is None and in_backward():
+            return self._latest()
+        if current.journal is not None:
+            self._latest = weakref.ref(current.journal)
         return current.journal
 
     def formed(self, what: Rendezvous | Group, error: BaseException | None) -> None:
@@ -146,9 +196,14 @@ class _Subscriber(collectives.Subscriber):
             take(collective, error)
 
 
+subscriber = _Subscriber()
+
+
 @functools.cache
 def install() -> None:
     _tap_loaders()
     _tap_seed()
+    _tap_autocast()
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    collectives.subscribe(_Subscriber())
+    collectives.subscribe(subscriber)

@@ -20,9 +20,11 @@ from viceroy._native import node
 from viceroy.collectives import Collective
 from viceroy.replay._format.result import Message, Result
 from viceroy.replay._format.tape import Tape, TraceError
+from viceroy.replay._play.listener import Listener
+from viceroy.replay._play.minimizer import Minimizer
 from viceroy.replay._play.nonfinite import PeerWatcher, Tracker
-from viceroy.replay._play.player import Listener
 from viceroy.replay._play.stage import Request, Stage
+from viceroy.replay._state.layer import NoLayer
 
 #: Events replayed, whether that is all of them, and the current message's index and method.
 STATUS = struct.Struct("<Q?Q200p")
@@ -31,6 +33,7 @@ STATUS = struct.Struct("<Q?Q200p")
 class _Reporter(Listener):
     stage: Stage
     tracker: PeerWatcher
+    minimizer: Minimizer | None = None
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -62,6 +65,11 @@ class _Reporter(Listener):
         result.non_finite = self.tracker.latest
         if isinstance(self.tracker, Tracker) and not result.non_finite:
             result.notes.append("the replay met no NaN and no infinity")
+        if self.minimizer and result.outcome == "reproduced":
+            try:
+                self.minimizer.write(error, self._scratch / "layer.vtrace")
+            except NoLayer as why:
+                self.leave({"refusal": f"no layer can be cut out of the trace: {why}"})
         self.leave(result.to_json())
 
     def leave(self, answer: dict[str, Any]) -> None:
@@ -85,6 +93,7 @@ def main(scratch: Path, parent: int) -> None:
         reporter.stage = stage = Stage(request)
         player = stage.prepare(reporter)
         reporter.tracker = (Tracker if request.find_nan else PeerWatcher)(player)
+        reporter.minimizer = Minimizer(player.tape) if request.minimize else None
         stage.run(player)
     except TraceError as error:
         reporter.leave({"refusal": str(error)})

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from viceroy.replay._play.child import STATUS
 from viceroy.replay._play.program import PathMap, Program
 from viceroy.replay._play.stage import Request
 from viceroy.replay._state.owncode import own_file
+from viceroy.views import format_bytes
 
 type SourceMap = Mapping[str, str | os.PathLike[str]]
 
@@ -40,13 +42,15 @@ class Plan:
         path: str | os.PathLike[str],
         source_map: SourceMap | None = None,
         tolerance: float | None = None,
+        settings: str = "",
     ) -> None:
         tape = Tape(path)
         self.path, self.manifest = tape.path, tape.manifest
         self.source_map = {old: os.path.abspath(new) for old, new in (source_map or {}).items()}
         if absent := [new for new in self.source_map.values() if not os.path.exists(new)]:
             raise FileNotFoundError(f"a source is mapped to {absent[0]}, which does not exist")
-        self.program = Program(tape.sources, PathMap(self.source_map))
+        self.settings = settings
+        self.program = Program(tape.sources, PathMap(self.source_map), settings)
         stopped = self.manifest.get("stopped")
         self.is_snapshot = bool(stopped and not stopped["kept"]) or tape.peek() is None
         needed = self.manifest["python"].rpartition(".")[0]
@@ -67,7 +71,9 @@ class Plan:
 
     def request(self, scratch: str) -> Request:
         import_path = [os.path.abspath(entry) for entry in sys.path]
-        return Request(self.path, scratch, self.tolerance, self.source_map, import_path)
+        return Request(
+            self.path, scratch, self.tolerance, self.source_map, import_path, settings=self.settings
+        )
 
 
 def run(
@@ -94,7 +100,34 @@ def run(
     return carry_out(Plan(path, source_map, tolerance), find_nan, timeout)
 
 
-def carry_out(plan: Plan, find_nan: bool, timeout: float | None) -> Result:
+def minimize(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    source_map: SourceMap | None = None,
+    tolerance: float | None = None,
+    timeout: float | None = None,
+) -> Result:
+    """Writes to `out` a trace of just the module that failed, with its weights and inputs, and
+    returns the result of replaying that. If `path` itself does not reproduce, nothing is written,
+    and the result is that of `path`."""
+    out = Path(out).absolute()
+    if out.exists() or not out.parent.is_dir():
+        raise OSError(
+            f"{out} exists already" if out.exists() else f"there is no folder {out.parent}"
+        )
+    found = carry_out(Plan(path, source_map, tolerance), False, timeout, out)
+    if not out.exists():
+        found.notes.append(f"{out} was not written")
+        return found
+    found = carry_out(Plan(out, None, tolerance), False, timeout)
+    found.notes.append(f"wrote {out} ({format_bytes(out.stat().st_size)})")
+    return found
+
+
+def carry_out(
+    plan: Plan, find_nan: bool, timeout: float | None, layer: Path | None = None
+) -> Result:
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be a number of seconds from 0, not {timeout}")
     if plan.is_snapshot:
@@ -106,7 +139,10 @@ def carry_out(plan: Plan, find_nan: bool, timeout: float | None) -> Result:
             plan.notes += [f"numbers were compared to within {request.tolerance:g}"] * (
                 not plan.tolerance
             )
+        request.minimize = layer is not None
         found = _Child(plan, request).finish(timeout)
+        if layer and (cut := Path(scratch, "layer.vtrace")).exists():
+            shutil.move(cut, layer)
     found.notes += plan.notes
     return found
 
@@ -225,6 +261,9 @@ class _Child:
         frame = frames[-1] if frames else None
         divergence = Divergence("the ending", wanted, f"the process {got}", message, frame)
         summary = f"the replay of {title} left the recording"
+        if code == -signal.SIGKILL:
+            summary = f"the replay of {title} was killed, as happens when memory runs out"
+            return Result("inconclusive", summary, message, frames, failure=error)
         return Result("diverged", summary, message, frames, divergence, failure=error)
 
 

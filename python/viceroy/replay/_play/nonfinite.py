@@ -72,7 +72,7 @@ class PeerWatcher:
 
     def _origin(self, kind: str, text: str, ranks: list[int] | None = None) -> Origin:
         player = self._player
-        frame = None if kind in ("message", "checkpoint") else player.here()
+        frame = None if kind in ("message", "checkpoint") else player.judge.here()
         return Origin(kind, text, player.message, player.progress.step, frame, ranks or [])
 
     def contributing(self, collective: Collective) -> None:
@@ -107,6 +107,7 @@ class Tracker(PeerWatcher):
         self._outside: Origin | None = None  # The latest that is in a float or an array.
         self._unexplained = ("unknown", "a non-finite value came from outside torch's operators")
         self._contributed: Origin | None = None
+        self._latest_nan: Origin | None = None
         self._modes = ExitStack()
         hooks.when_imported("torch", self._watch_torch)
         hooks.when_imported("numpy", self._watch_numpy)
@@ -126,7 +127,8 @@ class Tracker(PeerWatcher):
             if tensors.is_tensor(value) and _storage(value) in self._origins:
                 origin = self._origins[_storage(value)]
             elif flaw == "NaN":
-                origin = self._outside or self._origin(*self._unexplained)
+                # An operator that is not torch's own, such as one of FSDP's, may have copied it.
+                origin = self._outside or self._latest_nan or self._origin(*self._unexplained)
             else:
                 origin = self._outside
             if origin:
@@ -136,6 +138,7 @@ class Tracker(PeerWatcher):
     def served(self, kind: str, name: str, value: Any) -> None:
         if kind == "checkpoint":
             self._origins.clear()
+            self._latest_nan = None
             self._unexplained = (
                 kind,
                 "a NaN was already in the checkpoint at which the trace resumes",
@@ -168,6 +171,8 @@ class Tracker(PeerWatcher):
             def __torch_dispatch__(
                 self, op: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
+                if any(each.__name__ == "FakeTensor" for each in types):  # To infer a sharding.
+                    return op(*args, **(kwargs or {}))
                 if set(types) - {torch.Tensor}:  # A DTensor first unwraps itself.
                     return NotImplemented
                 return tracker._run(op, args, kwargs or {})
@@ -181,6 +186,7 @@ class Tracker(PeerWatcher):
         if (
             current.journal is None
             or op.namespace != "aten"
+            or sys.modules["torch"]._guards.active_fake_mode()
             or op.is_view
             or _UNWRITTEN.search(name)
         ):
@@ -201,6 +207,7 @@ class Tracker(PeerWatcher):
             if origin is None and (flaw == "NaN" or not flawed):
                 origin = self._made(f"{name} made {flaw} from {', '.join(shown[:3]) or 'numbers'}")
             self._mark(outputs, origin)
+            self._latest_nan = origin if flaw == "NaN" else self._latest_nan
         return result
 
     def _made(self, text: str) -> Origin:

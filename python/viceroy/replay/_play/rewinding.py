@@ -22,11 +22,12 @@ from viceroy.debug import engine
 from viceroy.replay._format.result import Message, Result
 from viceroy.replay._format.tape import Tape
 from viceroy.replay._inputs.journal import current, journal_set_to
-from viceroy.replay._play.player import Halt, Listener, Player
+from viceroy.replay._play.listener import Halt, Listener
+from viceroy.replay._play.player import Player
 from viceroy.replay._play.stage import TOOL, Request, Stage
 from viceroy.replay._state.owncode import is_own_code, outwards
 
-_REASONS = {"diverged": "divergence", "reproduced": "exception"}
+_REASONS = {"diverged": "divergence", "inconclusive": "divergence", "reproduced": "exception"}
 
 
 @dataclass
@@ -170,7 +171,7 @@ class Rewinder(Listener):
             self._arrive(self._goal, None)
         self._goal = None
         self._muting.close()
-        if frame is None and error is None and result.outcome != "diverged":
+        if frame is None and error is None and result.divergence is None:
             if self._stay and run.time:
                 self._stay, self._next_goal = False, _Goal("pause", run.time)
             return

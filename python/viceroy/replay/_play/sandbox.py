@@ -1,8 +1,9 @@
 """Keeps a replay away from the machine that it runs on.
 
 Every path has a shadow in a scratch directory. Writes go to the shadow; reads come from it if it
-exists, which is also how recorded files are served. Connections are refused. Below all this, where
-the kernel offers it, native code is refused the same things.
+exists, which is also how recorded files are served. That goes for native code too, as far as it
+uses the C library. Connections are refused. Below all this, where the kernel offers it, native code
+is refused the same things.
 """
 
 import _io
@@ -10,6 +11,7 @@ import builtins
 import contextlib
 import functools
 import os
+import posix
 import shutil
 import sys
 import tempfile
@@ -19,12 +21,14 @@ from typing import Any
 
 from viceroy._native import trace as native
 from viceroy._runtime import hooks
-from viceroy.replay._format import files
-from viceroy.replay._inputs.taps import wrap_beneath
-from viceroy.replay._state.owncode import COMPILER_CACHES
+from viceroy.replay._format import attachments, files
+from viceroy.replay._inputs.journal import current
+from viceroy.replay._inputs.taps import replace_in_library, wrap_beneath
+from viceroy.replay._state.owncode import COMPILER_CACHES, is_programs_file
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_lstat, _mkdir, _open = os.lstat, os.mkdir, _io.open
+_LOOK, _READ, _UPDATE, _REPLACE = range(4)  # What native code does to a path.
+_lstat, _stat, _mkdir, _open = posix.lstat, posix.stat, posix.mkdir, _io.open
 
 
 def _exists(path: str) -> bool:
@@ -33,6 +37,18 @@ def _exists(path: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def _real(path: str) -> str:
+    """Where the kernel takes a path to be, which `os.getcwd` hides."""
+    return os.path.normpath(os.path.join(posix.getcwd(), path))
+
+
+def _size_of(path: str) -> int | None:
+    try:
+        return _stat(path).st_size
+    except (OSError, ValueError):
+        return None
 
 
 def _within(path: Any, key: str, options: dict[str, Any]) -> Any:
@@ -57,6 +73,8 @@ class Sandbox:
             "/" + manifest["cwd"].lstrip("/"),
         )
         self._missing: set[str] = set()
+        #: Where a file's content is, if its shadow has just its size. None if that is not known.
+        self._elsewhere: dict[str, str | None] = {}
         #: Files that the actor read and the trace lacks, with the reason.
         self.not_kept: dict[str, str] = {}
         self.confined = False
@@ -65,6 +83,7 @@ class Sandbox:
         """Empties the shadows, and enters that of the recorded working directory."""
         shutil.rmtree(self._root, ignore_errors=True)
         self._missing.clear()
+        self._elsewhere.clear()
         temporary = os.path.join(self._root, "tmp")
         for folder in (self._shadow(self._cwd), temporary):
             self._make_folders(folder)
@@ -75,6 +94,10 @@ class Sandbox:
         """The absolute path that the recorded actor would have meant."""
         absolute = os.path.abspath(os.fsdecode(path))
         return absolute.removeprefix(self._root) or "/"
+
+    def unshadowed(self, text: bytes) -> bytes:
+        """With the paths in it as the rank saw them."""
+        return text.replace(os.fsencode(self._root), b"")
 
     def _shadow(self, path: Any) -> str:
         # A second pass, since the first may have left a relative path: nothing can climb out.
@@ -96,6 +119,9 @@ class Sandbox:
 
     def _to_read(self, path: Any) -> str:
         shadow, original = self._shadow(path), self.original(path)
+        if original in self._elsewhere:
+            here = original if _size_of(original) == _size_of(shadow) else shadow
+            return self._elsewhere[original] or self._locate(original) or here
         if _exists(shadow) or original in self._missing:
             return shadow
         return self._locate(original) or original
@@ -103,6 +129,7 @@ class Sandbox:
     def _to_write(self, path: Any, keep_content: bool = False) -> str:
         source, shadow = self._to_read(path), self._shadow(path)
         self._make_folders(os.path.dirname(shadow))
+        self._elsewhere.pop(self.original(path), None)
         if keep_content and source != shadow and os.path.isfile(source):
             with _open(source, "rb") as old, _open(shadow, "wb") as new:
                 shutil.copyfileobj(old, new)
@@ -113,16 +140,74 @@ class Sandbox:
             return path
         return self._to_write(path, keep_content=not truncates) if writes else self._to_read(path)
 
-    def provide(self, fields: list[bytes]) -> None:
-        """Makes a file as a FILE record says that it was."""
+    def provide(self, fields: list[bytes], in_turn: bool = True) -> None:
+        """Makes a path as a FILE record says that it was. If the replay has not asked for it
+        `in_turn`, what the replay has made there since is left alone."""
         path, status, content = self.original(fields[0]), fields[1], fields[2]
+        journal, current.journal = current.journal, None
+        try:
+            with contextlib.suppress(NotADirectoryError, IsADirectoryError, FileExistsError):
+                self._provide(path, status, content, in_turn)
+        finally:
+            current.journal = journal
+
+    def _provide(self, path: str, status: bytes, content: bytes, in_turn: bool) -> None:
+        shadow = self._shadow(path)
         if status == files.KEPT:
             with _open(self._to_write(path), "wb") as file:
                 file.write(content)
         elif status == files.MISSING:
             self._missing.add(path)
+            if in_turn and _exists(shadow):
+                self._elsewhere.pop(path, None)
+                shutil.rmtree(shadow) if os.path.isdir(shadow) else os.unlink(shadow)
+        elif status == files.PRESENT:
+            if not _exists(shadow) or path in self._elsewhere and not self._elsewhere[path]:
+                self._stand_in(path, int(content))
+        elif status in (files.FOLDER, files.LISTED):
+            self._make_folders(shadow)
+            for name in map(os.fsdecode, content.split(b"\0")[:-1]):
+                if name.endswith("/"):
+                    self._make_folders(self._shadow(f"{path}/{name}"))
+                elif not _exists(self._shadow(f"{path}/{name}")):
+                    self._stand_in(f"{path}/{name}", _size_of(f"{path}/{name}") or 0)
+        elif status == files.LARGE:
+            self._provide_large(path, files.Large.decode(content))
         elif status != files.UNCHANGED:
             self.not_kept[path] = status.decode(errors="replace")
+
+    def _stand_in(self, path: str, size: int) -> None:
+        with _open(self._to_write(path), "wb") as file:
+            file.truncate(size)
+        self._elsewhere[path] = None
+
+    def _provide_large(self, path: str, large: files.Large) -> None:
+        self._stand_in(path, large.size)
+        if attached := attachments.path_of(large.key(path)):
+            self._elsewhere[path] = attached
+        elif large.outline and not (large.mapped and self._to_read(path) != self._shadow(path)):
+            with _open(self._to_write(path), "r+b") as file:
+                for offset, data in large.outline:
+                    file.seek(offset)
+                    file.write(data)
+            self.not_kept |= {path: "just the slices that were taken"} if large.mapped else {}
+        elif self._to_read(path) == self._shadow(path):
+            self.not_kept[path] = "too large"
+            self._provide(path, files.MISSING, b"", True)  # Zeros would pass for its content.
+
+    def _for_native_code(self, given: bytes, access: int) -> bytes:
+        path = os.fsdecode(given)
+        if self._passes(path) or not is_programs_file(self.original(path)):
+            return given
+        if current.journal is not None and access in (_READ, _UPDATE):
+            current.journal.reading(path)
+        elif current.journal is not None and access == _LOOK:
+            current.journal.looking(path, False)
+        journal, current.journal = current.journal, None
+        try:
+            return os.fsencode(self._to_open(path, access >= _UPDATE, access == _REPLACE))
+        finally:
+            current.journal = journal
 
     # Each of these makes a replacement for the function that it is given.
 
@@ -145,7 +230,8 @@ class Sandbox:
         def look(path: Any = ".", *args: Any, **options: Any) -> Any:
             path = _within(path, "dir_fd", options)
             found = path if self._passes(path) else self._to_read(path)
-            unchanged = found is path or found == os.path.abspath(os.fsdecode(path))
+            # The same spelling where it can be kept, since the names in a listing begin with it.
+            unchanged = found is path or found == _real(os.fsdecode(path))
             return original(path if unchanged else found, *args, **options)
 
         return look
@@ -183,6 +269,10 @@ class Sandbox:
 
         return change_directory
 
+    def _reporting_folder(self, original: Any) -> Any:
+        """Libraries put it in their objects, and send it to other ranks."""
+        return lambda: original().removeprefix(self._root) or "/"
+
     def _signalling(self, original: Any) -> Any:
         def kill(pid: int, signal: int) -> None:
             """The recorded pid now means this process, and any other is a stranger's."""
@@ -195,14 +285,16 @@ class Sandbox:
 
         return kill
 
-    def _redirect_torch(self, torch: Any) -> None:
-        original = torch.serialization._open_zipfile_writer
+    def _writing_natively(self, original: Any) -> Any:
+        """For safetensors, which calls the kernel itself."""
 
-        def open_writer(target: Any) -> Any:
-            named = isinstance(target, str | os.PathLike)
-            return original(self._to_write(target) if named else target)
+        def write(tensors: Any, filename: Any, *args: Any, **options: Any) -> Any:
+            return original(tensors, self._to_open(filename, True, True), *args, **options)
 
-        torch.serialization._open_zipfile_writer = open_writer
+        return write
+
+    def _redirect_safetensors(self, module: Any) -> None:
+        replace_in_library(module, "serialize_file", lambda _, old: self._writing_natively(old))
 
     def install(self) -> None:
         """On the thread that will replay."""
@@ -215,7 +307,7 @@ class Sandbox:
         wrap_beneath(builtins, "open", self._opening)
         wrap_beneath(tokenize, "_builtin_open", self._opening)
         wrap_beneath(os, "open", self._opening_descriptor)
-        for name in ("stat", "lstat", "listdir", "scandir", "access"):
+        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink"):
             wrap_beneath(os, name, self._looking)
         for name in ("mkdir", "remove", "unlink", "rmdir", "truncate", "chmod", "chown", "utime"):
             wrap_beneath(os, name, functools.partial(self._changing, ("path",)))
@@ -223,9 +315,12 @@ class Sandbox:
             wrap_beneath(os, name, functools.partial(self._changing, ("src", "dst")))
         wrap_beneath(shutil, "rmtree", self._removing_tree)
         wrap_beneath(os, "chdir", self._entering)
+        wrap_beneath(os, "getcwd", self._reporting_folder)
         wrap_beneath(os, "kill", self._signalling)
         os.killpg = lambda group, signal: None
-        hooks.when_imported("torch", self._redirect_torch)
+        hooks.when_imported("safetensors", self._redirect_safetensors)
+        native.redirect_paths(self._for_native_code)
+        native.interpose()
         sys.addaudithook(_refuse_connections)
         self.confined = native.confine_thread([self._scratch, "/dev", "/proc"])
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -16,14 +17,17 @@ from viceroy._runtime.dispatch import Runner
 from viceroy._runtime.instance import Description, Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message, Payload
-from viceroy.replay._format import files, records
+from viceroy.replay._adapters import install_all_taps
+from viceroy.replay._format import attachments, files, records
 from viceroy.replay._format.result import Result
 from viceroy.replay._format.tape import Tape
-from viceroy.replay._inputs import gpu, taps
+from viceroy.replay._inputs import gpu
 from viceroy.replay._inputs.journal import journal_set_to
 from viceroy.replay._inputs.peers import DeadEnd
 from viceroy.replay._inputs.tasks import ReplayLoop
-from viceroy.replay._play.player import Abandon, Halt, Listener, Player
+from viceroy.replay._play import results
+from viceroy.replay._play.listener import Abandon, Halt, Listener
+from viceroy.replay._play.player import Player
 from viceroy.replay._play.program import PathMap, Program
 from viceroy.replay._play.sandbox import Sandbox
 from viceroy.replay._state import ambient
@@ -43,12 +47,21 @@ class Request:
     source_map: dict[str, str] = field(default_factory=dict)
     import_path: list[str] = field(default_factory=list)
     find_nan: bool = False
+    settings: str = ""  # Edited assignments of cells that are not in the trace.
+    minimize: bool = False
 
 
 def _description(data: dict[str, Any]) -> Description:
     mesh, procs = Target.from_wire(data["mesh"]), Target.from_wire(data["procs"])
     creator = data["creator"] and _description(data["creator"])
-    return Description(mesh, procs, data["proc_rank"], data["is_async"], creator=creator)
+    return Description(
+        mesh,
+        procs,
+        data["proc_rank"],
+        data["is_async"],
+        on_main_thread=data.get("on_main_thread", False),
+        creator=creator,
+    )
 
 
 class _Observer(hooks.ActorObserver):
@@ -104,15 +117,16 @@ class Stage:
         self.request = request
         tape = Tape(request.trace)
         self._paths = PathMap(request.source_map)
-        self.program = Program(tape.sources, self._paths)
+        self.program = Program(tape.sources, self._paths, request.settings)
         self.player: Player | None = None
         folders = [os.path.dirname(path) for path in request.source_map.values()]
         sys.path += [each for each in [*request.import_path, *folders] if each not in sys.path]
         adopt_packages(tape.manifest.get("own_packages", []))
         hooks.plugins = dict  # type: ignore[assignment]  # They would look for a controller.
+        attachments.unpack(tape.attachments(), Path(request.scratch, "attachments"))
         pickling.unpickle = _tags.loads
         alias.install()
-        taps.install()
+        install_all_taps()
         self.program.install()
         self._sandbox = Sandbox(request.scratch, tape.manifest, self._paths.locate)
         self._sandbox.install()
@@ -128,6 +142,9 @@ class Stage:
 
     def _prepare_torch(self, torch: ModuleType) -> None:
         collectives.install()
+        results.lend_weights_to_the_head(
+            torch, lambda: not (self.player is None or self.player.is_checked)
+        )
 
     def _returning(self, code: CodeType, offset: int, value: object) -> Any:
         """A wrong reply is seen only once its frame has gone, and this gives it a line."""
@@ -178,7 +195,7 @@ class Stage:
         player.cross_boundary([])
         record = player.tape.peek()
         if record is None:
-            player.run_out()
+            player.judge.run_out()
         kind, fields = record
         if kind == records.AMBIENT:
             self._restore_ambient(player)
@@ -206,6 +223,10 @@ class Stage:
                 backend, rank, size = world
                 dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=size)
             ambient.restore(generators)
+            if player.tape.manifest.get("kind") == "layer":
+                import torch  # noqa: F401 (Its generator is set as it is imported.)
+
+                player.judge.generators = ambient.capture(["torch"])
 
     def notes(self) -> list[str]:
         edited = self.program.edited

@@ -37,7 +37,7 @@ def watch() -> None:
     os.register_at_fork(after_in_child=recorders.clear)
 
 
-def _live_recorders() -> list["Recorder"]:
+def live_recorders() -> list["Recorder"]:
     """A weak set is iterated in Python, where another actor's thread may add to it."""
     references = recorders.data.copy()  # type: ignore[attr-defined]
     return [recorder for reference in references if (recorder := reference()) is not None]
@@ -45,12 +45,12 @@ def _live_recorders() -> list["Recorder"]:
 
 def _generator_imported(name: str, module: ModuleType) -> None:
     generators.append(name)
-    for recorder in _live_recorders():
+    for recorder in live_recorders():
         recorder.keep_generator(name)
 
 
 def _keep(filename: str, module: str, text: str) -> None:
-    for recorder in _live_recorders():
+    for recorder in live_recorders():
         recorder.keep_source(filename, module, text)
 
 

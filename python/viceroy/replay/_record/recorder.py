@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Awaitable, Buffer, Callable
+from pathlib import Path
 from time import monotonic, thread_time, time
 from types import FrameType
 from typing import Any
@@ -16,15 +17,28 @@ import viceroy
 from viceroy._native import trace as native
 from viceroy._runtime import hooks, sources
 from viceroy._runtime.wire import Message
+from viceroy._secrets import Secrets
 from viceroy.collectives import Collective, Rendezvous
-from viceroy.replay._format import digest, files, records, values
-from viceroy.replay._format.redaction import Secrets
-from viceroy.replay._format.tensors import Bytes
+from viceroy.replay._adapters.data_parallel import WEIGHTS_INPUT
+from viceroy.replay._format import digest, records, values
+from viceroy.replay._format.writer import encode_json
 from viceroy.replay._inputs import gpu
-from viceroy.replay._inputs.journal import Journal, Unjournalled, current, journal_set_to
+from viceroy.replay._inputs.journal import (
+    Failures,
+    Journal,
+    Keep,
+    Unjournalled,
+    current,
+    journal_set_to,
+)
 from viceroy.replay._record import process
-from viceroy.replay._record.retention import STRETCH, Allowance, Mark, Retention
-from viceroy.replay._state import ambient, anchors, failure, frames, owncode
+from viceroy.replay._record.checkpoints import Checkpoints
+from viceroy.replay._record.deferred import Deferred
+from viceroy.replay._record.files import Files
+from viceroy.replay._record.keeper import Keeper
+from viceroy.replay._record.results import Results
+from viceroy.replay._record.retention import STRETCH, Allowance, Retention
+from viceroy.replay._state import ambient, failure, layer, owncode
 from viceroy.replay._state.progress import Progress
 from viceroy.replay.settings import Settings
 from viceroy.views import format_bytes
@@ -36,25 +50,16 @@ _LOOK_EVERY_WHEN_BRISK, _BRISK_SECONDS = STRETCH // 2, 0.0005
 # several times more to write down than to deliver.
 _BURST_SECONDS = 5
 _BURST_SECONDS_FOR_MESSAGES = 0.25
-_SETTLING_STEPS = 3  # DDP rebuilds its buckets in the second step.
+#: The largest model whose history is kept: its gradients at every step, and checkpoints with Adam's
+#: state, then stay under 256 MiB.
+_LARGEST_WEIGHTS = 12 << 20
+_SECONDS_FOR_THE_FEEDER = 10
 
 
 def guarded[**P](method: Callable[P, None]) -> Callable[P, None]:
-    """For a method that does more than append: its time counts against the budget, its own reads of
-    clocks and files are no inputs, and its failure stops the recording."""
-
     @functools.wraps(method)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        recorder: Recorder = args[0]  # type: ignore[assignment]
-        journal, current.journal = current.journal, None
-        started = thread_time()
-        try:
-            method(*args, **kwargs)
-        except Exception as error:
-            recorder.stop_for(error)
-        finally:
-            current.journal = journal
-        recorder.charge(thread_time() - started)
+        args[0].guard(method, *args)  # type: ignore[attr-defined]
 
     return call
 
@@ -66,13 +71,13 @@ class Recorder(Journal):
         self, directory: str, settings: Settings, about: dict[str, Any], roots: Callable[[], Any]
     ) -> None:
         """`roots` gives the objects from which the actor's state can be reached."""
-        self._settings, self._roots = settings, roots
+        self.settings = settings
         bounded = settings.mode == "auto"
         budget, quota = (settings.budget, settings.host_quota) if bounded else (None, None)
-        self._log = native.Log(
-            directory, budget, quota, os.path.dirname(os.path.dirname(directory))
-        )
-        self._secrets = Secrets()
+        host = os.path.dirname(os.path.dirname(directory))
+        self._open_log = functools.partial(native.Log, directory, budget, quota, host)
+        self._log = self._open_log()
+        self._preamble: list[tuple[int, tuple[Buffer, ...]]] = []
         # The writer hides what it holds from the collector, so it must not hold this recorder.
         this = weakref.proxy(self)
         self.writer = native.MessageWriter(
@@ -81,24 +86,30 @@ class Recorder(Journal):
             lambda value: this.output(records.RETURN, value),
         )
         self.progress = Progress(self.writer)
-        self._retention = Retention(self._log, settings.budget, self._secrets.scrub, self.progress)
-        self._files = files.Keeper()
-        self._stopped = False
+        self._retention = Retention(self._log, settings.budget, self.progress)
+        self.files = Files(
+            settings.budget // 16 if bounded else sys.maxsize,
+            lambda *file: this._write_file(*file),
+            lambda size: this.defers_weights(size // 4),  # It may hold an optimizer's state too.
+        )
+        self.results = Results(this, settings.budget if bounded else sys.maxsize)
+        self._checkpoints = Checkpoints(this, self._log, self._retention, roots)
+        self.keeper = Keeper(Path(directory), settings.trace_quota)
+        #: Called once, on the rank whose gradients are the first not to be finite.
+        self.save_non_finite: Callable[[int], None] | None = None
+        #: The most that it pickles of one value.
+        self.limit = settings.budget if bounded else sys.maxsize
+        self.stopped = False
         self._why_stopped: dict[str, Any] | None = None
-        self._head_closed = False
-        self._optimizer_steps = 0
-        self._call_start = (-1, self._retention.start)  # A message's index, and its first step.
         self._allowance = Allowance(_BURST_SECONDS, settings.time_budget)
         self._message_allowance = Allowance(_BURST_SECONDS_FOR_MESSAGES, settings.time_budget)
-        self._unfinished: dict[int, Callable[[], None] | None] = {}  # Collectives, by number.
         self._sources: set[str] = set()
         self._variables: set[str] = set()
+        self._secrets: dict[str, str] = {}
         self._seen_modules = 0
         self._software: dict[str, Any] = {}
-        self._had_non_finite = False
-        self._tasks_before: set[int] = set()
         self._last_look = (0, 0.0)  # A message's index, and the time.
-        self._note(
+        self.note(
             viceroy=viceroy.__version__,
             actor=about,
             mode=settings.mode,
@@ -114,7 +125,9 @@ class Recorder(Journal):
             self.keep_source(filename, name, text)
         for filename, text in sources.known().items():
             self.keep_source(filename, "", text)
+        self._keep_secrets()
         process.recorders.add(self)
+        native.watch_this_thread()
 
     @property
     def on(self) -> bool:
@@ -126,66 +139,122 @@ class Recorder(Journal):
         self.writer.on = on
 
     @property
-    def _units(self) -> int:
-        return self.writer.messages + self._optimizer_steps
+    def deferred(self) -> Deferred | None:
+        """None while it keeps a history."""
+        return self.keeper.deferred
 
     # The log
 
-    def _append(self, kind: int, *fields: Buffer) -> None:
+    def guard(self, work: Callable[..., object], *args: Any) -> None:
+        """For what does more than append: its time counts against the budget, its own reads of
+        clocks and files are no inputs, and its failure stops the recording. On any thread."""
+        if native.has_opened_files():
+            self._keep_opened_files()
+        journal, current.journal = current.journal, None
+        started = thread_time()
+        try:
+            work(*args)
+        except Exception as error:
+            self.stop_for(error)
+        finally:
+            current.journal = journal
+        self.charge(thread_time() - started)
+
+    def append(self, kind: int, *fields: Buffer) -> None:
+        if native.has_opened_files():
+            self._keep_opened_files()
         if self.on:
             try:
                 self._log.append(kind, *fields)
             except (native.OverLimit, OSError) as error:
                 self.stop_for(error)
 
+    def tell_wanted(self) -> None:
+        if self.deferred is not None and (wanted := self.deferred.take_wanted()):
+            self.append(records.WANTED, wanted)
+
     def keep(self, kind: int, *fields: Buffer) -> None:
         """Adds to the preamble, from any thread."""
+        self._preamble.append((kind, fields))
         try:
             self._log.append_to_preamble(kind, *fields)
         except OSError as error:
             self.stop_for(error)
 
-    def _note(self, **facts: Any) -> None:
-        self.keep(records.MANIFEST, _json(facts))
+    def note(self, **facts: Any) -> None:
+        self.keep(records.MANIFEST, encode_json(facts))
 
     def charge(self, seconds: float, allowance: Allowance | None = None) -> None:
-        if not (allowance or self._allowance).spend(seconds) and self._settings.mode == "auto":
-            self._stop(
-                f"recording took over {self._settings.time_budget:.0%} of its time (time_budget)"
+        if (allowance or self._allowance).spend(seconds) or self.settings.mode != "auto":
+            return
+        if self.deferred is None and allowance is None and self.progress.steps_seen:
+            self.defer_large_values()
+        else:
+            self.stop(
+                f"recording took over {self.settings.time_budget:.0%} of its time (time_budget)"
             )
 
-    def stop_for(self, error: Exception) -> None:
-        if isinstance(error, native.OverLimit):
-            limit = format_bytes(getattr(self._settings, str(error)))
-            self._stop(f"its log outgrew {limit} ({error})")
-        elif isinstance(error, OSError):
-            self._stop(f"its log could not be written: {error.strerror}")
-        else:
-            self._stop(f"its state could not be kept: {type(error).__name__}: {error}")
+    def defer_large_values(self) -> None:
+        """From now on it keeps the latest step, and no history."""
+        if self.deferred is None and self.settings.mode == "auto" and not self.stopped:
+            self.keeper.deferred = Deferred(self.settings.budget // 32)
+            self.keeper.deferred.updates = self._checkpoints.updates
+            self.writer.until_message = 0
+            self._allowance.refill()
+            self.note(kind="step")
 
-    def _stop(self, reason: str, keep_log: bool = False) -> None:
-        if self._stopped:
+    def defers_weights(self, size: int) -> bool:
+        if size > min(_LARGEST_WEIGHTS, self.settings.budget // 16):
+            self.defer_large_values()
+        return self.deferred is not None
+
+    def stop_for(self, error: Exception) -> None:
+        if isinstance(error, values.TooLarge):
+            error = native.OverLimit("budget")
+        if isinstance(error, native.OverLimit):
+            limit = format_bytes(getattr(self.settings, str(error)))
+            self.stop(f"its log outgrew {limit} ({error})")
+        elif isinstance(error, OSError):
+            self.stop(f"its log could not be written: {error.strerror}")
+        else:
+            self.stop(f"its state could not be kept: {type(error).__name__}: {error}")
+
+    def stop(self, reason: str, keep_log: bool = False) -> None:
+        if self.stopped:
             return
-        self._stopped, self.on = True, False
+        self.stopped, self.on = True, False
+        if self.deferred is not None:
+            self.deferred.begin_step()
         last = self._log.part()
-        self._skip_part()
+        self.skip_part()
         if not keep_log:
             for part in range(1, last + 1):
                 self._log.drop_part(part)
             print(
                 f"viceroy: stopped recording this actor, because {reason}. A failure will leave "
-                "only a snapshot; see viceroy.replay.configure.",
+                "only its layer or a snapshot; see viceroy.replay.configure.",
                 file=sys.stderr,
             )
         self._why_stopped = {"reason": reason, "step": self.progress.step, "kept": keep_log}
-        self._note(stopped=self._why_stopped)
+        self.note(stopped=self._why_stopped)
+
+    def begin_again(self) -> None:
+        """From any thread, once its folder has been removed. The head has gone with it, so all that
+        a failure can still leave is its layer or a snapshot."""
+        self.stop("a cleaner removed its log")
+        self._log.close()
+        self._log, preamble, self._preamble = self._open_log(), self._preamble, []
+        for kind, fields in preamble:
+            self.keep(kind, *fields)
 
     def close(self) -> None:
         """Leaves the log as it is, for the agent."""
-        self._stopped, self.on = True, False
+        self.stopped, self.on = True, False
         process.recorders.discard(self)
+        self._log.close()
+        self.keeper.end()
 
-    def _skip_part(self) -> None:
+    def skip_part(self) -> None:
         """A part number that is missing reads as a gap."""
         self._log.begin_part()
         self._log.begin_part()
@@ -202,7 +271,13 @@ class Recorder(Journal):
     def keep_generator(self, name: str) -> None:
         self.keep(records.GENERATOR, name.encode(), ambient.capture([name])[name])
 
-    def _note_packages(self) -> None:
+    def _keep_secrets(self) -> None:
+        """Those of this process, for whoever saves the trace to take out of it."""
+        if (found := Secrets.of_this_process().found) != self._secrets:
+            self._secrets = found
+            self.keep(records.SECRET, marshal.dumps(list(found.items())))
+
+    def note_packages(self) -> None:
         """If any have been imported since the last time."""
         if len(sys.modules) != self._seen_modules:
             self._seen_modules = len(sys.modules)
@@ -213,7 +288,7 @@ class Recorder(Journal):
         software = {"packages": process.packages(in_full), "gpu": process.gpu()}
         if software != self._software:
             self._software = software
-            self._note(**software)
+            self.note(**software)
 
     # Messages
 
@@ -223,11 +298,15 @@ class Recorder(Journal):
         if writer.messages == 0:
             self._adopt_package_in(data)
         if not writer.in_flight:
-            self._between_messages()
+            self.progress.message_ended()
+            if not self.stopped:
+                self.note_packages()
+                self._checkpoints.between_messages()
         if not writer.ran_last():
             self._keep_ambient()
-        self._keep_message(message, (self._secrets.scrub(data), *buffers))
-        attentive = self._settings.steps or self._secrets.values or writer.messages < _LOOK_EVERY
+        self._keep_message(message, (data, *buffers))
+        attentive = self.settings.steps or self.deferred is not None
+        attentive = attentive or writer.messages < _LOOK_EVERY
         (index, then), self._last_look = self._last_look, (writer.messages, monotonic())
         passed = writer.messages - index
         brisk = passed >= _LOOK_EVERY and self._last_look[1] - then < passed * _BRISK_SECONDS
@@ -248,43 +327,61 @@ class Recorder(Journal):
         """Another actor of this proc may have drawn from its generators."""
         if self.on:
             state = (ambient.capture(process.generators), ambient.world())
-            self._append(records.AMBIENT, pickle.dumps(state, 5))
+            self.append(records.AMBIENT, pickle.dumps(state, 5))
 
     def tap_random_operators(self, torch: Any) -> None:
-        if self._settings.mode == "full" and gpu.is_present(torch):
+        if gpu.is_present(torch):
             gpu.tap_random_operators(torch)
-            self._note(random_operators=True)
+            self.note(random_operators=True)
 
     @guarded
     def _adopt_package_in(self, constructor: bytes) -> None:
         if package := owncode.installed_package_of(constructor):
             owncode.adopt_packages([package])
-            self._note(own_packages=[package])
+            self.note(own_packages=[package])
 
     def output(self, kind: int, value: object, *more: bytes) -> None:
         if self.on:
             try:
-                summary = digest.of(value, self._secrets.scrub)
+                summary = digest.of(value)
             except Exception:
                 summary = ("object", type(value).__name__)
-            self._append(kind, digest.encode(summary), *more)
+            self.append(kind, digest.encode(summary), *more)
 
     def fail(self, error: BaseException) -> dict[str, Any]:
         """Returns what the trace service needs to save the recording up to this moment."""
         self.writer.in_flight -= 1
+        self._keep_opened_files()
         with journal_set_to(None):
-            self._settle_collectives()
+            self.guard(self.results.settle)
             self._note_software(True)
-            described, digests = failure.describe(error, self._secrets)
+            self._keep_secrets()
+            described, digests = failure.describe(error)
+            moment = self._write_failure(described, digests)
+            if self.deferred is not None or not self.on:
+                moment["kept"] = f"{self.progress.messages} {moment['until']}"
+                self.keeper.failed(moment["kept"], self._layer_of(error))
+        recent = self.results.non_finite
+        if recent and recent["step"] >= self.progress.step - 1:
+            moment["non_finite"] = recent
+        return moment | {"reductions": list(self.results.reductions)}
+
+    def _layer_of(self, error: BaseException) -> layer.Layer | layer.NoLayer:
+        try:
+            return layer.find(error, process.generators)
+        except Exception as why:
+            return layer.NoLayer(str(why))  # A new one, which has no frames to keep alive.
+
+    def _write_failure(self, described: dict[str, Any], digests: Any) -> dict[str, Any]:
         described |= {"step": self.progress.step, "message": self.progress.messages - 1}
-        fields = (_json(described), digest.encode(digests))
-        self._append(records.FAILURE, *fields)
+        fields = (encode_json(described), digest.encode(digests), records.THOROUGH)
+        self.append(records.FAILURE, *fields)
         if not self.on:  # Only the latest snapshot is kept.
             previous = self._log.part()
             self._log.begin_part()
             self._log.drop_part(previous)
             try:
-                self._log.append(records.FAILURE, *fields)
+                self._log.append(records.FAILURE, fields[0], digest.encode([]))
             except (native.OverLimit, OSError):
                 patch = {"failure": json.loads(fields[0]), "stopped": self._why_stopped}
                 return {"patch": patch, "until": [self._log.part(), 0]}
@@ -292,27 +389,47 @@ class Recorder(Journal):
         return {"patch": {}, "until": [self._log.part(), self._log.offset()]}
 
     def resumed(self, task: int, thrown: bool) -> None:
-        self._append(records.RESUME, records.RESUMPTION.pack(task, thrown, monotonic()))
+        self.append(records.RESUME, records.RESUMPTION.pack(task, thrown, monotonic()))
 
     # Inputs
 
     def input[T](self, name: str, fetch: Callable[[], T], draws: bool = False) -> T:
+        return self._fetch(records.INPUT, name, fetch, None, draws)
+
+    def look_up[T](
+        self, name: str, fetch: Callable[[], T], keep: Keep | None = None, draws: bool = True
+    ) -> T:
+        return self._fetch(records.LOOKUP, name, fetch, keep, draws)
+
+    def _fetch[T](
+        self, kind: int, name: str, fetch: Callable[[], T], keep: Keep | None, draws: bool
+    ) -> T:
         if not self.on:
             return fetch()
+        if native.has_opened_files():
+            self._keep_opened_files()
         current.journal = None
         before = ambient.capture(process.generators) if draws else None
         try:
             value = fetch()
         except Exception as error:
-            self._keep_input(name, True, error, before)
+            self._keep_input(name, True, error, before, kind)
             raise
         finally:
             current.journal = self
-        if type(value) is float and before is None:
-            self._append(records.INPUT, name.encode(), b"", b"", pickle.dumps(value))
+        if type(value) is float and before is None and not native.has_opened_files():
+            self.append(kind, name.encode(), b"", b"", pickle.dumps(value))
         else:
-            self._keep_input(name, False, value, before)
+            self._keep_input(name, False, value, before, kind, keep)
         return value
+
+    def attempt[T](self, name: str, act: Callable[[], T], failures: Failures) -> T:
+        try:
+            return act()
+        except failures as error:
+            self._keep_opened_files()
+            self._keep_input(name, True, error, None, records.LOOKUP)
+            raise
 
     async def awaited_input[T](self, name: str, fetch: Callable[[], Awaitable[T]]) -> T:
         try:
@@ -325,194 +442,134 @@ class Recorder(Journal):
 
     def _received(self, name: str, value: object) -> None:
         """An input that the runtime has already fetched."""
+        self._keep_opened_files()
         self._keep_input(name, False, value, None)
 
-    @guarded
-    def _keep_input(self, name: str, raised: bool, value: object, before: Any) -> None:
-        if not self.on:
+    def _keep_input(
+        self,
+        name: str,
+        raised: bool,
+        value: Any,
+        before: Any,
+        kind: int = records.INPUT,
+        keep: Keep | None = None,
+    ) -> None:
+        native.take_opened_files()  # The input read them, and a replay will not.
+        try:
+            value = keep(value) if keep else value
+        except LookupError:
             return
+        if self.on:
+            self.guard(self._write_input, kind, name, raised, value, before)
+
+    def _write_input(self, kind: int, name: str, raised: bool, value: Any, before: Any) -> None:
         drawn = b""
         if before is not None:
             after = ambient.capture(process.generators).items()
             drawn = pickle.dumps({key: state for key, state in after if state != before.get(key)})
-        started = thread_time()
-        data, buffers = values.dumps(value)
-        data = self._secrets.scrub(data)
-        self._append(records.INPUT, name.encode(), b"raised" * raised, drawn, data, *buffers)
+        started, defer = thread_time(), None
+        if self.deferred is not None:
+            defer = self.deferred.received_weight if name == WEIGHTS_INPUT else self.deferred.input
+        if raised and kind == records.LOOKUP and type(value).__module__ != "builtins":
+            value = values.rebuild_error(type(value), value.args)  # Not a response's socket.
+        try:
+            data, buffers = values.dumps(value, self.limit, defer)
+        except (pickle.PicklingError, TypeError):
+            if kind == records.LOOKUP:  # A replay will fetch it.
+                return
+            raise
+        self.tell_wanted()
+        label = name.encode(errors="backslashreplace")
+        self.append(kind, label, b"raised" * raised, drawn, data, *buffers)
         if name == hooks.TRANSFER_INPUT:
             self.charge(thread_time() - started, self._message_allowance)
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
-        self.writer.until_message = 0  # It may be a secret, to be taken out of messages.
         if own:
-            self._received(f"os.environ[{name!r}]", self._secrets.admit(name, value))
-        elif name not in self._variables and value is not None:
+            self._received(f"os.environ[{name!r}]", value)
+        elif name not in self._variables:
             self._variables.add(name)
-            self.keep(records.VARIABLE, marshal.dumps((name, self._secrets.admit(name, value))))
+            self.keep(records.VARIABLE, marshal.dumps((name, value)))
         return value
 
-    def reading(self, path: str) -> None:
-        if self.on and files.is_the_programs(path):
-            self._keep_file(os.path.abspath(path))
+    def copying_environment(self) -> None:
+        """A copy is as often made for a subprocess, so only the variables that the program's source
+        mentions are recorded."""
 
-    @guarded
-    def _keep_file(self, path: str) -> None:
-        status, content = self._files.take(path)
-        self._append(records.FILE, os.fsencode(path), status, self._secrets.scrub(content))
+        def mentioned() -> dict[str, str | None]:
+            text = "".join(
+                [*sources.known().values(), *(each for _, each in process.modules.values())]
+            )
+            named = [name for name in os.environ if f'"{name}"' in text or f"'{name}'" in text]
+            return {name: os.environ[name] for name in named}
+
+        self.look_up("os.environ", mentioned, draws=False)
+
+    # Files
+
+    def reading(self, path: str, mapped: bool = False) -> None:
+        if self.on:
+            self.guard(lambda: self.files.read(_absolute(path), mapped))
+
+    def looking(self, path: str, listing: bool) -> None:
+        if self.on and not owncode.is_library_path(path):
+            self.guard(lambda: self.files.look(_absolute(path), listing))
+
+    def _keep_opened_files(self) -> None:
+        """Those of native code, which could not be stopped to copy them."""
+        for path in dict.fromkeys(native.take_opened_files()):
+            self.reading(os.fsdecode(path))
+
+    def _write_file(self, path: str, status: bytes, content: bytes) -> None:
+        self.append(records.FILE, os.fsencode(path), status, content)
 
     # Collectives
 
     def joined(self, rendezvous: Rendezvous, error: BaseException | None) -> None:
+        self._keep_opened_files()
         self._keep_input(
             "rendezvous", bool(error), error or (rendezvous.rank, rendezvous.size), None
         )
 
     @guarded
     def collective(self, collective: Collective) -> None:
-        from viceroy.replay._inputs import training
-
-        size = sum(tensor.nbytes for tensor in collective.outputs)
-        if self._settings.mode == "auto" and size > self._settings.budget:
-            raise native.OverLimit("budget")  # Before it is read, or copied off a GPU.
         if collective.on_device and sys.modules["torch"].cuda.is_current_stream_capturing():
-            self._stop("a collective was captured in a CUDA graph, where it cannot be followed")
-        if not self.on:
+            self.stop("a collective was captured in a CUDA graph, where it cannot be followed")
+        if self.on:
+            self.results.issued(collective)
+
+    # Steps
+
+    def updating(self, optimizer: Any) -> None:
+        if self.on:
+            self.guard(self._check_gradients, optimizer)
+        if self.deferred is not None:
+            with journal_set_to(None):
+                self.keeper.before_update()
+
+    def _check_gradients(self, optimizer: Any) -> None:
+        flawed, made_here = self.results.gradients.before_update(optimizer)
+        if not flawed or (save := self.save_non_finite) is None:
             return
-        number = self.progress.collectives = self.progress.collectives + 1
-        contribution = training.contribution(collective)
-        if not self._had_non_finite and not all(map(digest.is_finite, contribution)):
-            self._note_non_finite(collective)
-        signature = training.signature(collective).encode()
-        self._append(
-            records.COLLECTIVE,
-            b"%d" % number,
-            signature,
-            digest.encode(contribution),
-            b"%d" % collective.sequence,
-        )
-        self._unfinished[number] = None
-        collective.notes[Journal] = functools.partial(self._take_result, number)
-
-    def _note_non_finite(self, collective: Collective) -> None:
-        """So that the trace of a peer that got it can name this rank."""
-        self._had_non_finite = True
-        stack = owncode.own_frames(sys._getframe())
-        where = failure.place(stack[-1]) if stack else None
-        group, sequence = collective.group.name, collective.sequence
-        self._note(non_finite={"group": group, "sequence": sequence, "place": where})
-
-    @guarded
-    def _take_result(self, number: int, collective: Collective, error: Exception | None) -> None:
-        """On any thread."""
-        outputs = [] if error or not self.on else collective.outputs
-        outcome = (collective.peer, error)
-        ending = values.dumps(outcome)[0] if error else pickle.dumps(outcome, 5)
-        copied = None
-        if collective.on_device and outputs:
-            outputs = [tensor.detach().to("cpu", non_blocking=True) for tensor in outputs]
-            copied = sys.modules["torch"].cuda.current_stream().record_event()
-
-        def write() -> None:
-            if copied is not None:
-                copied.synchronize()
-            self._append(records.RESULT, b"%d" % number, ending, *map(Bytes, outputs))
-            self._unfinished.pop(number, None)
-
-        if copied is None:
-            write()
-        else:  # Waiting here would stall the stream. The watchdog calls back once it is over.
-            self._unfinished[number] = write
-            collective.notes[Journal] = lambda *_: self._settle_collectives([number])
-
-    @guarded
-    def _settle_collectives(self, numbers: list[int] | None = None) -> None:
-        for number in numbers or list(self._unfinished):
-            if write := self._unfinished.get(number):
-                self._unfinished[number] = None
-                write()
-
-    # Checkpoints
+        self.save_non_finite = None
+        if made_here:
+            self.results.settle()
+            self._note_software(True)
+            save(self.progress.step)
+        elif self.deferred is not None:  # That rank's trace may need this one's shards.
+            self.keeper.await_hold(_SECONDS_FOR_THE_FEEDER)
 
     @guarded
     def step(self, optimizer: Any, frame: FrameType) -> None:
-        leads = self.progress.stepped(optimizer)
-        self._optimizer_steps += 1
         self.writer.until_message = 0
-        if self._stopped:
-            return
-        if self.on:
-            self._append(records.STEP, digest.encode(self.progress.sample(optimizer)))
-            self._note_packages()
-        if self._call_start[0] != self.writer.messages:
-            now = Mark(self._units, self._log.offset(), monotonic())
-            self._call_start = (self.writer.messages, now)
-        if leads and self.writer.in_flight == 1:
-            # Between messages is the safer place, so a call must be long in itself.
-            since = max(self._call_start[1], self._retention.start, key=lambda mark: mark.time)
-            if self._settings.steps or self._retention.due(since, self._units):
-                self._consider(since, frames.program_frames(frame))
-
-    def _between_messages(self) -> None:
-        self.progress.message_ended()
-        if not self._stopped:
-            self._note_packages()
-            if self._settings.steps or self._retention.due(self._retention.start, self._units):
-                self._checkpoint_between_messages()
-
-    @guarded
-    def _checkpoint_between_messages(self) -> None:
-        self._consider(self._retention.start, [])
-
-    def _consider(self, since: Mark, running: list[FrameType]) -> None:
-        """At a place where a checkpoint could be taken."""
-        window, step = self._settings.steps, self.progress.next_step
-        if window and step >= window.stop + bool(running):
-            self._stop(f"only steps {window.start} to {window.stop - 1} were chosen", keep_log=True)
-        elif window and self._head_closed and not self.on:
-            if step + (1 if running else self.progress.longest_call) > window.start:
-                snapshot = self._log.part()  # Of a failure meanwhile, if there was one.
-                self.on = self._checkpoint(None, running)
-                self._log.drop_part(snapshot)
-        elif self._settings.mode == "full" and (not window or step >= window.start - 1):
-            return
-        elif self.on and self._has_settled() and self._retention.due(since, self._units):
-            roots = functools.partial(self._all_roots, running)
-            if not window:
-                self._checkpoint(roots, running)
-            elif not self._head_closed and self._is_quiet():
-                self._head_closed = self._retention.end_head(roots(), running)
-                if self._head_closed:
-                    self.on = False
-                    self._skip_part()
-
-    def _has_settled(self) -> bool:
-        steps = self.progress.steps_seen
-        if steps or self._settings.steps:
-            return steps >= _SETTLING_STEPS or self._units >= STRETCH
-        return self._units > _SETTLING_STEPS
-
-    def _is_quiet(self) -> bool:
-        self._settle_collectives()
-        actor = self._roots()
-        if hasattr(type(actor), "_viceroy_unsettled") and actor._viceroy_unsettled():
-            return False
-        # A task that has lasted since the previous try is taken to be there for good.
-        lasting, self._tasks_before = self._tasks_before, set(self.progress.tasks)
-        return not self._unfinished and self._tasks_before <= lasting
-
-    def _all_roots(self, running: list[FrameType]) -> dict[str, Any]:
-        modules = [name for name, _ in process.modules.values()]
-        return anchors.roots_of(self._roots(), self.progress.tasks, modules, running)
-
-    def _checkpoint(self, roots: Any, running: list[FrameType]) -> bool:
-        if not self._is_quiet():
-            return False
-        state = (self.progress.saved(), ambient.capture(process.generators), bool(running))
-        taken = self._retention.take_checkpoint(roots, running, pickle.dumps(state, 5), self._units)
-        if taken:
-            self._files.forget()
-        return taken and not self._stopped
+        self.results.stepped()
+        try:
+            self._checkpoints.stepped(optimizer, frame)
+        finally:
+            self.keeper.after_update()
 
 
-def _json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+def _absolute(path: str) -> str:
+    """Also in a working directory that has been removed."""
+    start = "/" if path.startswith("/") else os.readlink("/proc/self/cwd")
+    return os.path.normpath(os.path.join(start, path))

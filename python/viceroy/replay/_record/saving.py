@@ -1,36 +1,51 @@
-"""Has an agent turn a rank's log into a trace, and brings that to the controller's machine."""
+"""Has an agent turn a rank's log into a trace, and completes that on the asker's machine."""
 
 import contextlib
-import errno
 import os
 import re
-import shutil
-import tempfile
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 from viceroy._runtime import connection, services, targets
 from viceroy._runtime.targets import Target
+from viceroy.debug.ranks import parse_target
 from viceroy.replay import settings
+from viceroy.replay._format import manifest
+from viceroy.replay._format.tape import Tape
+from viceroy.replay._format.writer import replacing
+from viceroy.replay._record import keeper
+from viceroy.replay._record.assembly import LANE, Assembly
+from viceroy.replay._state import cells
 
 _SECONDS_TO_SAVE = 300
 _SECONDS_FOR_PEERS = 2
+_SECONDS_TO_HOLD = 12
 _MOST_TRACES = 200
 _NAMED_BY_US = re.compile(r".*-rank\d+-\d{8}-\d{6}-[0-9a-f]{6}\.vtrace")
 
+
+class Saved(NamedTuple):
+    path: str
+    remarks: list[str]
+
+
 #: Every call to a dead actor fails, and one trace serves them all.
-_saved: dict[tuple[int, int, str], str] = {}
+_saved: dict[tuple[int, int, str], Saved] = {}
+#: What to say of the trace of each mesh's first step with gradients that were not finite.
+non_finite_traces: dict[int, str] = {}
 
 
 def save_trace(target: Any, path: str | os.PathLike[str] | None = None) -> str:
     """Saves what one actor has recorded, whether it is idle, busy, hung or dead. Returns the path.
 
-    The agent reads the log from outside, so the actor is not disturbed. Without `path`, the trace
-    goes where those of failures do.
+    `target` is a slice, or text such as "trainers 3". The agent reads the log from outside. Only a
+    large model's rank notices: its optimizer waits until the weights have been read. Without
+    `path`, the trace goes where those of failures do.
     """
-    found = targets.resolve(target)
+    found = parse_target(target) if isinstance(target, str) else targets.resolve(target)
     if len(found) != 1 or found[0].kind != "actors" or len(found[0].ranks) != 1:
         given = ", ".join(f"{each} ({len(each.ranks)} {each.kind})" for each in found)
         raise ValueError(
@@ -40,10 +55,10 @@ def save_trace(target: Any, path: str | os.PathLike[str] | None = None) -> str:
     saved = _save(mesh, mesh.ranks[0], {"patch": {}}, Path(path).absolute() if path else None)
     if saved is None:
         raise RuntimeError(f"{mesh} has no recording: it has been stopped, or recording is off")
-    return saved
+    return saved.path
 
 
-def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> str | None:
+def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> Saved | None:
     """`moment` is what the recorder noted as the rank raised; None if it is dead or hung."""
     if connection.current().role == "proc":
         asked = services.ask_controller(save_failure, mesh, rank, moment, lane="replay")
@@ -57,9 +72,23 @@ def save_failure(mesh: Target, rank: int, moment: dict[str, Any] | None) -> str 
     if moment is None and proc["exit"] is None:
         return _save(mesh, rank, {"patch": {}}, None)
     key, moment = (mesh.id, proc["pid"], str(moment)), moment or {"patch": {}}
-    if not os.path.exists(_saved.get(key, "")) and (saved := _save(mesh, rank, moment, None)):
+    known = _saved.get(key)
+    if not (known and os.path.exists(known.path)) and (saved := _save(mesh, rank, moment, None)):
         _saved[key] = saved
     return _saved.get(key)
+
+
+def save_non_finite(mesh: Target, rank: int, step: int) -> None:
+    """In the controller, for a rank that waits with such gradients. Once for each mesh."""
+    if mesh.id in non_finite_traces:
+        return
+    saved = _save(mesh, rank, {"patch": {"non_finite_step": step}}, None)
+    if saved is not None:
+        non_finite_traces[mesh.id] = (
+            f"The gradients of {targets.name_ranks(mesh.name, [rank])} were first not finite in "
+            f"step {step}. To see why: viceroy replay {saved.path} --nan"
+        )
+        print("viceroy:", non_finite_traces[mesh.id], *saved.remarks, file=sys.stderr, flush=True)
 
 
 def _ask(mesh: Target, rank: int, **request: Any) -> Any:
@@ -70,49 +99,69 @@ def _ask(mesh: Target, rank: int, **request: Any) -> Any:
     return answer.value
 
 
-def _save(mesh: Target, rank: int, moment: dict[str, Any], path: Path | None) -> str | None:
+def _save(mesh: Target, rank: int, moment: dict[str, Any], path: Path | None) -> Saved | None:
     everyone = mesh.select(range(len(mesh.route.ranks)))
     request = {"action": "non_finite", "mesh": mesh.id}
     answers = services.ask_agents(everyone, "trace", request, _SECONDS_FOR_PEERS)
     peers = {peer: first for answer in answers for peer, first in (answer.value or {}).items()}
-    patch = moment["patch"] | {"peers_non_finite": peers}
-    saved = _ask(mesh, rank, action="save", **moment | {"patch": patch})
-    if saved is None:
-        return None
+    patch = moment["patch"] | {"peers_non_finite": peers, "cell_settings": cells.settings()}
+    request = {"patch": patch} | ({"until": moment["until"]} if "until" in moment else {})
     destination = path or _new_path(mesh, rank)
-    if os.path.exists(saved["path"]):
-        _move(saved["path"], destination)
-    else:
-        fetch(mesh, rank, saved["ticket"], destination)
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {destination.parent}")
+    with contextlib.ExitStack() as stack:
+        if "kept" in moment:
+            stack.enter_context(_held(everyone, rank, wait=False))
+        if (base := _base(mesh, rank, request, destination, stack)) is None:
+            return None
+        if "until" not in moment and Tape(base).manifest.get("kind") == "step":  # It may run on.
+            stack.enter_context(_held(everyone, rank, wait=True))
+            base = _base(mesh, rank, request, destination, stack) or base
+        quota = settings.current().trace_quota
+        described = Assembly(mesh, rank, base, quota, moment.get("kept")).write(destination)
     if path is None:
         _prune(destination)
-    return str(destination)
+    return Saved(str(destination), manifest.remarks(described))
+
+
+def _base(
+    mesh: Target, rank: int, request: Any, near: Path, stack: contextlib.ExitStack
+) -> Path | None:
+    """The agent's trace of the log, on this machine, until `stack` closes."""
+    if (saved := _ask(mesh, rank, action="save", **request)) is None:
+        return None
+    base = Path(saved["path"])
+    if not base.exists():
+        base = near.with_name(f".{near.name}.{saved['ticket']}")
+        fetch(mesh, rank, saved["ticket"], base)
+    stack.callback(base.unlink, missing_ok=True)
+    return base
 
 
 @contextlib.contextmanager
-def _replacing(destination: Path) -> Iterator[IO[bytes]]:
-    """A 0600 file that takes its name only when it is whole."""
-    with tempfile.NamedTemporaryFile(dir=destination.parent, delete_on_close=False) as file:
-        yield file
-        file.close()
-        os.replace(file.name, destination)
-
-
-def _move(source: str, destination: Path) -> None:
+def _held(everyone: Target, rank: int, wait: bool) -> Iterator[None]:
+    """Keeps the optimizers of a mesh from stepping. The rank comes last: if a peer is a step ahead,
+    the rank must be let to catch up."""
     try:
-        os.replace(source, destination)
-    except OSError as error:
-        with open(source, "rb") as old:
-            os.unlink(source)
-            if error.errno != errno.EXDEV:
-                raise OSError(error.errno, error.strerror, str(destination)) from None
-            with _replacing(destination) as new:
-                shutil.copyfileobj(old, new)
+        for ranks in ([each for each in everyone.ranks if each != rank], [rank]):
+            if ranks and wait:
+                services.gather_on(
+                    everyone.select(ranks),
+                    keeper.hold,
+                    everyone.id,
+                    timeout=_SECONDS_TO_HOLD,
+                    lane=LANE,
+                )
+            elif ranks:
+                services.tell(everyone.select(ranks), keeper.hold, everyone.id, lane=LANE)
+        yield
+    finally:
+        services.tell(everyone, keeper.release, everyone.id, lane=LANE)
 
 
 def fetch(mesh: Target, rank: int, ticket: int, destination: Path) -> None:
     """From an agent whose disk this machine does not see."""
-    with _replacing(destination) as file:
+    with replacing(destination) as file:
         while piece := _ask(mesh, rank, action="fetch", ticket=ticket, offset=file.tell()):
             file.write(bytes.fromhex(piece))
 
@@ -145,8 +194,9 @@ def _prune(newest: Path) -> None:
         total += size
         if (total > settings.current().trace_quota or count > _MOST_TRACES) and path != str(newest):
             Path(path).unlink(missing_ok=True)
-    for key in list(_saved)[:-_MOST_TRACES]:
-        _saved.pop(key, None)
+    for table in (_saved, non_finite_traces):
+        for key in list(table)[:-_MOST_TRACES]:
+            table.pop(key, None)  # type: ignore[call-overload]
 
 
 def latest() -> str | None:

@@ -31,15 +31,8 @@ _MOST_OBJECTS = 200_000
 _DEEPEST_IN_LIBRARIES = 3
 #: Packages that run the training loop themselves. Their objects hold the program's state, and refer
 #: to each other and to things that do not pickle, so they are restored in place as own objects are.
-_FRAMEWORKS = (
-    "transformers.",
-    "accelerate.",
-    "lightning.",
-    "pytorch_lightning.",
-    "lightning_fabric.",
-    "viceroy.spmd._pipeline",
-    "viceroy.spmd._parallelize",
-)
+#: The adapters add to it.
+frameworks = ["viceroy.spmd._pipeline", "viceroy.spmd._parallelize"]
 
 
 @dataclass(eq=False)
@@ -93,7 +86,11 @@ def role_of(value: Any) -> Role:
         return Role.FIXED if issubclass(value, enum.Enum) else Role.ATTRIBUTES
     if cls is GeneratorType or cls is CoroutineType:
         return Role.FRAME
+    if hasattr(cls, "_viceroy_reduce"):  # A replay has a stand-in of another class.
+        return Role.FOREIGN
     if cls is object or is_data_source(value) or cls.__name__ == "DeviceMesh":
+        return Role.FIXED
+    if tensors.is_large_mapping(value):
         return Role.FIXED
     if cls in (io.TextIOWrapper, io.BufferedReader):
         return Role.FILE
@@ -111,7 +108,8 @@ def role_of(value: Any) -> Role:
 
 
 def is_of_a_framework(cls: type) -> bool:
-    return any(base.__module__.startswith(_FRAMEWORKS) for base in cls.__mro__)
+    prefixes = tuple(frameworks)
+    return any(str(base.__module__).startswith(prefixes) for base in cls.__mro__)
 
 
 def _strides(tensor: Any) -> tuple[int, ...]:
@@ -225,8 +223,16 @@ class Anchors:
                 queue.extend((number, *child, depth) for child in _children(value))
         # Batches are recorded, so a loader's dataset need not be.
         for identity in datasets & self._held.keys():
-            number, _, reference = self._held[identity]
-            self._held[identity] = (number, Role.FIXED, reference)
+            self.fix(identity)
+        self._modules = [held[2] for held in self._held.values() if is_module(held[2]())]
+
+    def fix(self, identity: int) -> None:
+        """From now on the anchor stays as the head left it."""
+        number, _, reference = self._held[identity]
+        self._held[identity] = (number, Role.FIXED, reference)
+
+    def modules(self) -> list[Any]:
+        return [module for reference in self._modules if (module := reference()) is not None]
 
     def _hold(self, number: int, value: Any, role: Role) -> None:
         if role is Role.TENSOR:
@@ -245,7 +251,7 @@ class Anchors:
         return found[:2] if found and found[2]() is value else None
 
     def alive(self) -> Iterator[tuple[int, Role, Any]]:
-        for number, role, reference in self._held.values():
+        for number, role, reference in list(self._held.values()):
             if (value := reference()) is not None:
                 yield number, role, value
 

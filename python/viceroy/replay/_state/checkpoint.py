@@ -4,6 +4,7 @@ One pickle keeps objects shared that were shared. Writing one never communicates
 `state_dict` may do on a sharded model: each rank takes checkpoints at moments of its own.
 """
 
+import collections
 import contextlib
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Buffer, Collection, Sequence
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-from viceroy.replay._format import tensors, values
+from viceroy.replay._format import attachments, tensors, values
 from viceroy.replay._inputs import peers
 from viceroy.replay._state import frames
 from viceroy.replay._state.anchors import (
@@ -28,7 +29,7 @@ from viceroy.replay._state.anchors import (
     role_of,
 )
 
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 class NotKept(RuntimeError):
@@ -43,6 +44,9 @@ class Lost:
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise NotKept(f"the checkpoint could not keep this {self.type_name}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lost, (self.type_name, self.frame)
 
     __getattr__ = __call__ = __iter__ = __next__ = __enter__ = __exit__ = __getitem__ = _refuse
 
@@ -79,12 +83,12 @@ def _saved_attributes(value: Any) -> dict[str, Any]:
         return {
             name: item
             for name, item in items
-            if isinstance(item, int | float) or (name in _MODULE_PARTS and isinstance(item, dict))
+            if isinstance(item, int | float) or (name in MODULE_PARTS and isinstance(item, dict))
         }
     return dict(items)
 
 
-def _state_of(value: Any, role: Role) -> Any:
+def state_of(value: Any, role: Role) -> Any:
     """None if there is nothing to put back."""
     if role is Role.ATTRIBUTES:
         return _saved_attributes(value) or None
@@ -110,24 +114,32 @@ class _Unpicklable(Exception):
     pass
 
 
-class _Pickler(values.Pickler):
+class Pickler(values.Pickler):
     """A `trial` fails at the first thing that would be lost, and skips what cannot be."""
 
-    def __init__(self, anchors: Anchors, trial: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        anchors: Anchors,
+        limit: int = sys.maxsize,
+        defer: values.Defer | None = None,
+        trial: bool = False,
+    ) -> None:
+        super().__init__(limit, defer)
         self._anchors, self._trial = anchors, trial
         self.lost: set[str] = set()
         self.generators: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
+        if cls is Lost:
+            return NotImplemented
         number, role = self._anchors.find(value) or (None, None)
         if tensors.is_tensor(value):
             return (int, ()) if self._trial else self._reduce_tensor(value, number)
         if cls is GeneratorType:
             self.generators.append(value)
         if number is not None and role is not Role.FOREIGN:
-            return _anchor, (number,)
+            return anchor, (number,)
         if cls is FunctionType or issubclass(cls, type) or hasattr(cls, "_viceroy_reduce"):
             return super().reducer_override(value)
         if cls.__module__.startswith("viceroy.") and (handle := peers.reduce_handle(value)):
@@ -142,14 +154,14 @@ class _Pickler(values.Pickler):
         if not self._will_pickle(value, role):
             if self._trial:
                 raise _Unpicklable
-            return (_anchor, (number,)) if number is not None else self._lose(value)
+            return (anchor, (number,)) if number is not None else self._lose(value)
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: Any, number: int | None) -> Any:
         gradient = tensor.grad if tensor.is_leaf and tensor.requires_grad else None
         if number is not None:
-            return _refill, (number, tensors.local(tensor).detach(), tensor.requires_grad, gradient)
-        reduced = tensors.reduce(tensor)
+            return refill, (number, tensors.local(tensor).detach(), tensor.requires_grad, gradient)
+        reduced = self.reduce_tensor(tensor)
         if gradient is None or reduced is NotImplemented:
             return reduced
         return *reduced, gradient, None, None, _set_gradient
@@ -157,14 +169,19 @@ class _Pickler(values.Pickler):
     def _will_pickle(self, value: Any, role: Role) -> bool:
         if role in (Role.FRAME, Role.FILE) or is_data_source(value):
             return False
+        if tensors.is_large_mapping(value):
+            return False
         if is_module(value) and _is_distributed(value):
             return False
         if role not in (Role.FOREIGN, Role.STATE_DICT) or self._trial:
             return True
         if type(value).__module__ == "numpy" or type(value) is frames.FrameState:
             return True
+        return self._passes_trial(value, self._stream.left)
+
+    def _passes_trial(self, value: Any, limit: int) -> bool:
         try:
-            _Pickler(self._anchors, trial=True).dump(value)
+            Pickler(self._anchors, limit, trial=True).dump(value)
         except Exception:
             return False
         return True
@@ -193,10 +210,11 @@ class Written(NamedTuple):
     yields: set[frames.Position]
 
 
-def write(anchors: Anchors, running: list[FrameType]) -> Written:
-    states = [(number, role, _state_of(value, role)) for number, role, value in anchors.alive()]
+def write(anchors: Anchors, running: list[FrameType], limit: int = sys.maxsize) -> Written:
+    """Raises `TooLarge`, before it copies what would pass the limit."""
+    states = [(number, role, state_of(value, role)) for number, role, value in anchors.alive()]
     kept = [(number, role.name, state) for number, role, state in states if state is not None]
-    pickler = _Pickler(anchors)
+    pickler = Pickler(anchors, limit)
     data, buffers = pickler.fields((kept, [frames.capture(frame) for frame in running]))
     return Written(data, buffers, pickler.lost, frames.yields_of(pickler.generators))
 
@@ -204,7 +222,7 @@ def write(anchors: Anchors, running: list[FrameType]) -> Written:
 def structure(anchors: Anchors) -> Any:
     """What a checkpoint cannot put back. When this changes, the head must grow to include it."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    modules = [attributes(value) for _, _, value in anchors.alive() if is_module(value)]
+    modules = [attributes(module) for module in anchors.modules()]
     return (
         len(c10d._world.pg_map) if c10d else 0,
         sum(bool(module.get("_has_rebuilt_buckets")) for module in modules),
@@ -216,7 +234,7 @@ def structure(anchors: Anchors) -> Any:
 
 def is_sharded_as_usual(anchors: Anchors) -> bool:
     """False while FSDP has parameters gathered, as after a forward pass with no backward."""
-    for _, _, value in anchors.alive():
+    for value in anchors.modules():
         if is_torch(value, "distributed.fsdp", "FSDPModule"):
             state = value._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
@@ -230,7 +248,7 @@ def is_sharded_as_usual(anchors: Anchors) -> bool:
 _anchored: list[Any] = []
 
 
-def _anchor(number: int) -> Any:
+def anchor(number: int) -> Any:
     found = _anchored[number]
     return Lost("object, which the replayed head did not make") if found is None else found
 
@@ -259,7 +277,7 @@ def _set_gradient(tensor: Any, gradient: Any) -> None:
     tensor.grad = gradient
 
 
-def _refill(number: int, saved: Any, trainable: bool, gradient: Any) -> Any:
+def refill(number: int, saved: Any, trainable: bool, gradient: Any) -> Any:
     tensor = _anchored[number]
     if tensor is None:
         return saved.requires_grad_(trainable)
@@ -276,10 +294,21 @@ def _refill(number: int, saved: Any, trainable: bool, gradient: Any) -> Any:
     return tensor
 
 
+def refill_from_attachment(number: int, key: str, trainable: bool) -> Any:
+    if (tensor := _anchored[number]) is None:
+        return anchor(number)
+    attachments.fill(tensors.local(tensor), key)
+    return tensor if tensor.requires_grad == trainable else tensor.requires_grad_(trainable)
+
+
 def _choose(live: Any, saved: Any) -> Any:
     """Where the checkpoint lost an object and the replay has one like it, that one will do."""
     if type(saved) is not Lost or type(live).__name__ != saved.type_name:
         return saved
+    if type(live) is collections.defaultdict:  # An optimizer's state.
+        for state in live.values():
+            for item in filter(tensors.is_tensor, state.values() if type(state) is dict else ()):
+                attachments.note_placeholder(item)
     if saved.frame and (frame := frames.suspended_frame(live)):
         frames.restore(frame, saved.frame, _choose)
     return live
@@ -314,7 +343,7 @@ def load(
     """Puts a checkpoint into the replay's objects. Globals named in `edited` keep their values."""
     _anchored[:] = anchored
     try:
-        states, frame_states = values.loads(fields)
+        states, frame_states, *_ = values.loads(fields)
     finally:
         _anchored.clear()
     for number, role, state in states:

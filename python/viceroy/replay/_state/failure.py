@@ -1,35 +1,41 @@
 """An exception with its frames and locals, as data. Recorder and replayer describe one alike."""
 
+import functools
 import linecache
 import reprlib
 import sys
 import traceback
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Callable, Iterable
+from types import FrameType, TracebackType
 from typing import Any
 
 from viceroy._runtime import sources
-from viceroy.replay._format import digest, tensors
-from viceroy.replay._format.redaction import Secrets
+from viceroy.replay._format import comparison, digest, tensors
 from viceroy.replay._state.anchors import attributes, is_module
 from viceroy.replay._state.owncode import is_own_class, own_file, own_frames
+
+type Digester = Callable[[Any], digest.Digest]
 
 _MOST_FRAMES = 50
 _MOST_LOCALS = 100
 _MOST_MEMBERS = 20
+_LONGEST_TEXT = 120
 _LONGEST_MESSAGE = 10_000
-_INPUT_CALLS = {"Recorder.input", "Recorder.awaited_input", "Player.input", "Player.serve"}
+_INPUT_CALLS = {
+    *("Recorder.awaited_input", "Recorder._fetch"),
+    *("Player.input", "Player.look_up", "Player.serve"),
+}
 
 
 class _Brief(reprlib.Repr):
     """Calls no `__repr__` but Python's own: another might communicate, block or be huge."""
 
-    def __init__(self, secrets: Secrets) -> None:
-        super().__init__(maxlevel=3, maxlist=12, maxtuple=12, maxdict=8, maxstring=120)
-        self._secrets = secrets
+    def __init__(self) -> None:
+        super().__init__(maxlevel=3, maxlist=12, maxtuple=12, maxdict=8)
 
     def repr_str(self, value: str, level: int) -> str:
-        return super().repr_str(self._secrets.scrub_text(value), level)  # Before it is shortened.
+        """Its start alone, by which a secret can still be told."""
+        return repr(value[:_LONGEST_TEXT]) + "..." * (len(value) > _LONGEST_TEXT)
 
     def repr_instance(self, value: Any, level: int) -> str:
         if type(value) in (float, bool, complex, range, slice, type(None)):
@@ -38,7 +44,7 @@ class _Brief(reprlib.Repr):
             members = list(attributes(value).items())[:_MOST_MEMBERS]
             shown = ", ".join(f"{name}={self.repr1(item, 1)}" for name, item in members)
             return f"{type(value).__name__}({shown})"
-        summary = digest.of(value, self._secrets.scrub)
+        summary = digest.of(value)
         if digest.is_array(summary):
             array = tensors.local(value)
             if 0 < array.nbytes <= 8 * array.itemsize:
@@ -62,14 +68,14 @@ def _variables(frame: FrameType) -> list[tuple[str, Any]]:
 
 
 def describe_frames(
-    frames: Iterable[tuple[FrameType, int]], secrets: Secrets
+    frames: Iterable[tuple[FrameType, int]], digest_of: Digester | None = None
 ) -> tuple[list[dict[str, Any]], list[dict[str, digest.Digest]]]:
     """The frames of own code, outermost first, and digests of the locals of each.
 
     Frames within an input, such as a dataset's, do not run in a replay, and have no digests.
     """
     described, digests, replayed = [], [], True
-    brief = _Brief(secrets)
+    brief = _Brief()
     for frame, line in list(frames)[-_MOST_FRAMES:]:
         if not own_file[frame.f_code.co_filename]:
             replayed = replayed and frame.f_code.co_qualname not in _INPUT_CALLS
@@ -78,7 +84,8 @@ def describe_frames(
         for name, value in _variables(frame):
             try:
                 shown[name] = brief.repr(value)
-                summaries[name] = digest.of(value, secrets.scrub)
+                if digest_of and replayed:
+                    summaries[name] = digest_of(value)
             except Exception as error:  # Such as any use of a GPU after a device-side assert.
                 shown[name] = f"<{type(value).__name__}, unreadable: {type(error).__name__}>"
         described.append(place(frame, line) | {"locals": shown})
@@ -88,9 +95,17 @@ def describe_frames(
 
 
 def describe(
-    error: BaseException, secrets: Secrets
+    error: BaseException,
+    thorough: bool = True,
+    start: TracebackType | None = None,
+    rewrite: digest.Rewrite = bytes,
 ) -> tuple[dict[str, Any], list[dict[str, digest.Digest]]]:
-    frames, digests = describe_frames(traceback.walk_tb(error.__traceback__), secrets)
+    """From `start` in its traceback. Traces of format 1 have digests that are not `thorough`."""
+    digest_of: Digester = functools.partial(digest.of, rewrite=rewrite)
+    if thorough:
+        digest_of = comparison.Digester(rewrite, is_own_class).of
+    stack = traceback.walk_tb(start or error.__traceback__)
+    frames, digests = describe_frames(stack, digest_of)
     try:
         text = str(error)
     except Exception:
@@ -99,11 +114,11 @@ def describe(
     return {
         "type": type(error).__name__,
         "base": builtin.__name__,
-        "text": secrets.scrub_text(text)[:_LONGEST_MESSAGE],
+        "text": rewrite(text.encode(errors="backslashreplace")).decode()[:_LONGEST_MESSAGE],
         "frames": frames,
     }, digests
 
 
 def current_frames() -> list[dict[str, Any]]:
     stack = [(frame, frame.f_lineno) for frame in own_frames(sys._getframe())]
-    return describe_frames(stack, Secrets())[0]
+    return describe_frames(stack)[0]

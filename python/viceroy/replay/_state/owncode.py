@@ -23,6 +23,14 @@ _LIBRARIES = (
 )
 _MACHINERY = (_VICEROY, "<frozen ")
 
+_SYSTEM = (
+    *("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/sbin/", "/run/"),
+    *(
+        f"{sys.prefix}/{folder}/"
+        for folder in ("bin", "lib", "include", "share", "etc", "ssl", "fonts")
+    ),
+)
+
 _DISPATCHER = f"{_VICEROY}_runtime/dispatch.py"
 _DEBUGGER = ("<debugger>", "<condition>", "<log message>")
 #: Viceroy's code that runs as an actor, to start a script. Its inputs are recorded too.
@@ -31,8 +39,9 @@ RANK_STARTERS = frozenset({f"{_VICEROY}spmd/__init__.py", f"{_VICEROY}_runtime/s
 _adopted: set[str] = set()
 
 
-#: Where torch.compile keeps what it generates, if not in a folder named `torchinductor_USER`.
-COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+#: Where torch keeps what it compiles, if not in a folder whose name has one of `_COMPILED`.
+COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+_COMPILED = ("/torchinductor_", "/torch_extensions/", "/.triton/")
 
 
 def is_library_path(path: str) -> bool:
@@ -41,7 +50,7 @@ def is_library_path(path: str) -> bool:
         return True
     # As bytes, since a tap would take `os.environ` for a read by the program.
     caches = filter(None, (os.environb.get(name.encode()) for name in COMPILER_CACHES))
-    return "/torchinductor_" in path or os.fsencode(path).startswith(
+    return any(part in path for part in _COMPILED) or os.fsencode(path).startswith(
         tuple(cache.rstrip(b"/") + b"/" for cache in caches)
     )
 
@@ -112,3 +121,11 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 def own_frames(frame: FrameType | None) -> list[FrameType]:
     """Outermost first."""
     return [each for each in outwards(frame) if is_own_code(each.f_code)][::-1]
+
+
+def is_programs_file(path: str) -> bool:
+    """As opposed to the machine's or a library's, which a replay takes from its own machine."""
+    if path.startswith("/dev/shm/"):
+        return True
+    machines = (path + "/").startswith(_SYSTEM) or path.endswith((".pyc", ".so"))
+    return not (machines or is_library_path(path + "/"))

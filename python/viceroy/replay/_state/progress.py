@@ -38,6 +38,9 @@ class Progress:
         """Between two messages, or after an optimizer's step."""
         return self._steps if self.steps_seen else self.messages
 
+    def knows(self, optimizer: Any) -> bool:
+        return optimizer in self._optimizers
+
     def stepped(self, optimizer: Any) -> bool:
         """Counts a step if this optimizer ends the iteration, and says whether it does.
 

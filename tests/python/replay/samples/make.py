@@ -27,11 +27,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 
-def build(wrapper):
+def build(wrapper, width=8):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(20, 8), nn.Dropout(0.1), nn.Linear(8, 20))
+    model = nn.Sequential(nn.Embedding(20, width), nn.Dropout(0.1), nn.Linear(width, 20))
     if wrapper == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
@@ -56,7 +56,7 @@ SCRIPT = """
 import sys
 from model import build, learn
 
-model, optimizer, loader = build(sys.argv[1])
+model, optimizer, loader = build(sys.argv[1], int(sys.argv[2]))
 losses = []
 for step, tokens in enumerate(loader):
     losses.append(learn(model, optimizer, tokens, step == 60))
@@ -188,13 +188,15 @@ def main():
     for wrapper in ("ddp", "fsdp"):
         command = [sys.executable, "-m", "viceroy", "run", "--nproc-per-node=2", "train.py"]
         settings = {"VICEROY_RECORD": f"budget={BUDGET} directory={wrapper}"}
-        subprocess.run([*command, wrapper], env=os.environ | settings)
-        shutil.move(next(Path(wrapper).iterdir()), FOLDER / f"{wrapper}-script.vtrace")
+        for name, width in [("script", "8"), ("step", "100")]:
+            subprocess.run([*command, wrapper, width], env=os.environ | settings)
+            shutil.move(next(Path(wrapper).iterdir()), FOLDER / f"{wrapper}-{name}.vtrace")
         with failing(f"{wrapper}-actor", 2) as procs:
             setup_torch_elastic_env(procs)
             trainers = procs.spawn("trainers", actors["Trainer"], wrapper)
             for step in range(61):
                 trainers.step.call(step == 60).get()
+    viceroy.replay.minimize(FOLDER / "fsdp-step.vtrace", FOLDER / "layer.vtrace")
     with failing("rdma") as procs:
         puller = procs.spawn("puller", actors["Puller"], procs.spawn("server", actors["Server"]))
         for _ in range(100):

@@ -3,7 +3,7 @@
 from viceroy.replay._inputs.journal import current
 
 
-def patched(name: str) -> bool:
+def revised(name: str) -> bool:
     """Whether to take the newer way, called `name`. It is false only in the replay of a trace that
     was recorded without it. Newer traces hold the name as an input, so it must never change."""
     if (journal := current.journal) is None:
