@@ -163,7 +163,8 @@ class Client:
         """The last argument of a call that is about to be sent to all ranks of the place."""
         if not revised("scope of a remote function"):
             return ()
-        return (Scope(next(self._call_numbers), place.layout),)
+        restarts = _proc_mesh.restarts[place.mesh._target.id]
+        return (Scope(next(self._call_numbers), place.layout, restarts),)
 
     def site_for(self, place: Place) -> Site:
         """The user's present line. The workers get its file, to show it."""

@@ -124,3 +124,5 @@ class Scope(NamedTuple):
 
     number: int
     layout: Layout
+    restarts: int = 0
+    """Of their procs. The successor of a rank does not get the calls from before its time."""

@@ -15,22 +15,24 @@ import torch.distributed as dist
 from viceroy._runtime import instance, services
 from viceroy._runtime.targets import Target
 from viceroy.collectives import watchdog
-from viceroy.tensor import _exchange, _groups
-from viceroy.tensor._commands import Team
+from viceroy.tensor import _exchange, _groups, _users_groups
+from viceroy.tensor._commands import Scope, Team
 from viceroy.tensor._failures import Origin
 from viceroy.tensor._groups import Formed, Groups
 
 _LONGEST_PAUSE = 8.0  # Seconds between two looks at the peers.
 
 
-def end_call(groups: Groups, teams: Sequence[Team], mine: Origin | None) -> Origin | None:
+def end_call(
+    groups: Groups, teams: Sequence[Team], mine: Origin | None, scope: Scope | None
+) -> Origin | None:
     """Waits until the function has ended on the other ranks. Gives the failure that came first: not
     that of a rank which was interrupted because of it."""
     used = [(groups.along(team), groups.formed_for_functions(team)) for team in teams]
     interrupted = any(formed.group.fault for _, formed in used)
     failed, first = bool(mine or interrupted), None if interrupted else mine
     problems = []
-    with _interrupting([formed for _, formed in used if failed]):
+    with _interrupting([formed for _, formed in used if failed], scope):
         for own, _ in used:
             try:
                 found = _exchange.agree(own, first)
@@ -62,19 +64,23 @@ def _out_of_step(own: dist.ProcessGroup, formed: Formed, failed: bool) -> str:
 
 
 @contextlib.contextmanager
-def _interrupting(formed: Sequence[Formed]) -> Iterator[None]:
-    """For as long as the block lasts, ends the waits of peers that are still in the function."""
+def _interrupting(formed: Sequence[Formed], scope: Scope | None) -> Iterator[None]:
+    """For as long as the block lasts, ends the waits of peers that are still in the function: in
+    its groups, and in the user's."""
     if not formed:
         yield
         return
     here, over = instance.here(), threading.Event()
     why = f"a remote function has failed on rank {here.description.proc_rank}"
+    peers = _users_groups.Peers(scope) if scope else None
 
     def watch() -> None:
         pause = _groups.GRACE
         while not over.wait(pause):
             for each in formed:
                 _interrupt(here.mesh, each, why)
+            if peers:
+                peers.release()
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     thread = threading.Thread(target=watch, name="viceroy-timer", daemon=True)

@@ -120,6 +120,11 @@ def learn_of_end(name: str, gone: Sequence[Member | Store], restarts: Mapping[in
                 timer.start()
 
 
+def has_ended(member: Member, restarts: int) -> bool:
+    """Of the member as it was when its procs had been restarted so often."""
+    return member in _ended and restarts <= _ended[member][1].get(member[0], 0)
+
+
 def _give_up(members: Members, meeting: Meeting, group: Group) -> None:
     if fault := _fault_of(members, meeting, group):
         apart.give_up(group, fault)

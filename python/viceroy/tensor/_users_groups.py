@@ -1,39 +1,41 @@
 """Ends the waits, in process groups that the user has made, for a rank whose function has failed.
 
-Such a group cannot be made anew, so it is broken only if a peer does wait in it. Until it knows,
-the rank that failed takes no other command: a later collective would be paired with the peer's.
+Such a group cannot be made anew, so it is broken only if a peer has gone further in it. Until each
+peer has left the call or has ended, the rank that failed takes no other command: a later collective
+would be paired with the peer's.
 """
 
 import functools
 import time
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import torch  # Not a part of it first: a lane may get here while the worker is importing it.
 
 from viceroy._runtime import instance, services
-from viceroy.collectives import Collective, Group, Subscriber, subscribe, watchdog
+from viceroy.collectives import Group, Rendezvous, Subscriber, subscribe
 from viceroy.collectives.events import known_groups
-from viceroy.tensor import _groups
+from viceroy.tensor import _calls, _groups
 from viceroy.tensor._commands import Scope
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 2.0  # Seconds between two looks at the peers.
 
-_progress: dict[int, tuple[int, bool]] = {}
-"""For each mesh's worker in this proc: the number of its latest call, and whether that is over."""
+
+class _Position(NamedTuple):
+    """Where a rank was when it failed."""
+
+    rank: int
+    issued: Mapping[str, int]
+    """The collectives in each of its groups."""
+    group_count: int
 
 
-class _OfFunctions(Subscriber):
-    """Notes the calls under way on each collective, but for those of the proc's other actors."""
+class _Lead(NamedTuple):
+    """How a peer has gone further in the call."""
 
-    def issued(self, collective: Collective) -> None:
-        mesh = instance.here().mesh
-        if mesh.kind != "actors" or mesh.id in _progress:
-            collective.notes[_OfFunctions] = dict(_progress)
-
-
-@functools.cache
-def _mark_collectives() -> None:
-    subscribe(_OfFunctions())
+    over: bool
+    groups: set[str]
+    making: bool
 
 
 class running:
@@ -44,12 +46,11 @@ class running:
 
     def __enter__(self) -> None:
         if scope := self._scope:
-            _mark_collectives()
-            _progress[scope.layout.workers] = (scope.number, False)
+            _calls.begin(scope)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if scope := self._scope:
-            _progress[scope.layout.workers] = (scope.number, True)
+            _calls.end(scope)
             if kind and issubclass(kind, Exception):
                 release = functools.partial(_release_peers, scope)
                 instance.here().link.outside("release of the other ranks", release)
@@ -57,48 +58,114 @@ class running:
 
 def _release_peers(scope: Scope) -> None:
     """Returns once the other ranks of the call have left it."""
-    if not (groups := _users_groups()):
-        return
-    here, me = instance.here(), dist.get_rank()
-    members = here.mesh.select(rank for _, rank in scope.layout.along(scope.layout.labels, {}))
-    ask = functools.partial(services.gather_on, members, timeout=_groups.TO_ANSWER, lane="tensors")
-    issued = {name: group.issued for name, group in groups.items()}
-    why = f"a remote function has failed on rank {here.description.proc_rank}; make the group again"
-    pause, began = _FIRST_PAUSE, time.monotonic()
-    while True:
-        answers = ask(_waits_for, here.mesh.id, scope.number, me, issued)
-        busy = [each for each in answers.values() if isinstance(each, set)]
-        if not busy and len(answers) == len(members.ranks):
-            return
-        if (names := set().union(*busy)) and time.monotonic() > began + _groups.GRACE:
-            ask(_give_up, me, names, why)
-            _give_up(me, names, why)
+    peers, pause = Peers(scope), _FIRST_PAUSE
+    while not peers.release():
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+class Peers:
+    """The ranks of a call that has failed here. Make it on the worker's thread."""
+
+    def __init__(self, scope: Scope) -> None:
+        here, layout, world = instance.here(), scope.layout, _calls.world()
+        issued = {name: group.issued for name, group in _users_groups().items()}
+        self._scope, self._workers, self._began = scope, here.mesh, time.monotonic()
+        self._me = _Position(world.rank if world else -1, issued, _calls.group_count())
+        self._why = f"a remote function has failed on rank {here.description.proc_rank}"
+        self._members = [rank for _, rank in layout.along(layout.labels, {})]
+        self._busy = self._members if world else []
+
+    def release(self) -> bool:
+        """Ends the waits of those that have gone further by now. Whether all have left the call."""
+        if not self._busy:
+            return True
+        answers = self._ask(self._busy, _lead_over, self._scope, self._me)
+        leads = {rank: each for rank, each in answers.items() if isinstance(each, _Lead)}
+        ahead = {rank for rank, each in leads.items() if each.groups or each.making}
+        if ahead and time.monotonic() > self._began + _groups.GRACE:
+            names = set().union(*(each.groups for each in leads.values()))
+            self._give_up(names, any(each.making for each in leads.values()))
+            ahead.clear()
+        left = {rank for rank, each in leads.items() if each.over} - ahead
+        left |= {rank for rank in self._busy if self._is_gone(rank, answers.get(rank))}
+        self._busy = [rank for rank in self._busy if rank not in left]
+        return not self._busy
+
+    def _give_up(self, names: set[str], making: bool) -> None:
+        """All are told first, so that none takes a closed connection for the cause."""
+        mark = functools.partial(_mark, self._scope, self._me.rank, names, making, self._why)
+        for step in (mark, functools.partial(_break, self._me.rank, names)):
+            self._ask(self._members, step)
+            step()  # This proc's lane may not have answered in time.
+
+    def _ask(self, ranks: list[int], *call: Any) -> dict[int, Any]:
+        asked = self._workers.select(ranks)
+        return services.gather_on(asked, *call, timeout=_groups.TO_ANSWER, lane="tensors")
+
+    def _is_gone(self, rank: int, answer: object) -> bool:
+        is_dead = isinstance(answer, services.Failure) and answer.dead
+        return is_dead or _groups.has_ended((self._workers.id, rank), self._scope.restarts)
+
+
 def _users_groups() -> dict[str, Group]:
-    registered = dist.distributed_c10d._world.pg_map if dist.is_initialized() else ()
-    return {group.name: group for each in list(registered) if (group := known_groups.get(each))}
+    registered = list(torch.distributed.distributed_c10d._world.pg_map)
+    return {group.name: group for each in registered if (group := known_groups.get(each))}
 
 
-def _waits_for(workers: int, number: int, rank: int, issued: Mapping[str, int]) -> set[str] | None:
-    """The groups in which the call's collectives here wait for `rank`. None once the call is over
-    and none does: on a GPU they may outlast it."""
-    if not (groups := _users_groups()):
-        return None
+def _lead_over(scope: Scope, failed: _Position) -> _Lead:
+    over = _calls.is_over(scope)
+    groups = _users_groups().values()
     names = {
         each.group.name
-        for each in (flight.collective for flight in watchdog.flights())
-        if each.notes.get(_OfFunctions, {}).get(workers) == (number, False)
-        if each.group in groups.values() and rank in each.group.ranks and not each.group.fault
-        if each.sequence > issued.get(each.group.name, each.sequence)
-        or (not each.sequence and each.peer in (rank, None))
+        for each in _calls.issued_in(scope)
+        if each.group in groups and failed.rank in each.group.ranks
+        if each.sequence > failed.issued.get(each.group.name, 0)
+        or (not each.sequence and each.peer in (failed.rank, None) and (each.awaited or over))
     }
-    return names if names or _progress.get(workers, (0, True)) < (number, True) else None
+    making = any(_is_unmatched(each, failed) for each in _calls.makings_in(scope))
+    return _Lead(over, names, making)
 
 
-def _give_up(rank: int, names: set[str], why: str) -> None:
-    for name, group in _users_groups().items():
-        if name in names and rank in group.ranks:
-            _groups.break_off(group, why)
+def _is_unmatched(making: _calls.Making, failed: _Position) -> bool:
+    group = making.group
+    if group.name.isdecimal():
+        return making.count > failed.group_count
+    return failed.rank in group.ranks and group.name not in failed.issued  # Only members make it.
+
+
+def _mark(scope: Scope, rank: int, names: set[str], making: bool, why: str) -> None:
+    for group in _shared_with(rank, names):
+        group.fault = group.fault or f"{why}; make the group again"
+    if making and (world := _calls.world()):
+        fault = f"{why} before it made a group; destroy the default group and make it again"
+        _refusal().faults.setdefault(world, fault)
+        made = _users_groups().values()
+        for group in (each.group for each in _calls.makings_in(scope) if each.group not in made):
+            group.fault = group.fault or fault
+
+
+def _break(rank: int, names: set[str]) -> None:
+    for group in _shared_with(rank, names):
+        _groups.break_off(group, "a remote function has failed; make the group again")
+
+
+def _shared_with(rank: int, names: set[str]) -> list[Group]:
+    return [each for each in _users_groups().values() if each.name in names and rank in each.ranks]
+
+
+class _Refusal(Subscriber):
+    """Fails the making of groups in a world whose ranks would give them different names."""
+
+    def __init__(self) -> None:
+        self.faults: dict[Group, str] = {}
+
+    def forming(self, what: Rendezvous | Group) -> None:
+        if isinstance(what, Group) and what.name and (world := _calls.world()):
+            what.fault = what.fault or self.faults.get(world, "")
+
+
+@functools.cache
+def _refusal() -> _Refusal:
+    subscribe(refusal := _Refusal())
+    return refusal

@@ -253,7 +253,7 @@ class TensorWorker(Actor):
         scope: Scope | None = None,
     ) -> None:
         with _users_groups.running(scope):
-            result, given, _ = self._invoke(site, call)
+            result, given, _ = self._invoke(site, call, scope)
         self._keep(site, made, call[0], result, given, expected)
 
     def _unpack(
@@ -276,9 +276,11 @@ class TensorWorker(Actor):
 
     def _evaluated(self, site: Site, call: Call, scope: Scope | None) -> Any:
         with _users_groups.running(scope):
-            return self._unspoiled(lambda: self._invoke(site, call))
+            return self._unspoiled(lambda: self._invoke(site, call, scope))
 
-    def _invoke(self, site: Site, call: Call) -> tuple[Any, list[Any], list[int]]:
+    def _invoke(
+        self, site: Site, call: Call, scope: Scope | None
+    ) -> tuple[Any, list[Any], list[int]]:
         """The result, the distributed arguments, and the places of those that it changed."""
         _, needs, target = call
         if isinstance(target[1], Target):
@@ -294,13 +296,15 @@ class TensorWorker(Actor):
         given, loaded = self._agreed(site, own, prepare)
         before = _handover.versions(given)
         if teams and self._ends_together:
-            result = self._run_together(site, teams, loaded)
+            result = self._run_together(site, teams, loaded, scope)
         else:
             result = frame_at(site)(*loaded)
         after = _handover.versions(given)
         return result, given, [i for i, version in enumerate(before) if version != after[i]]
 
-    def _run_together(self, site: Site, teams: Sequence[Team], call: Any) -> Any:
+    def _run_together(
+        self, site: Site, teams: Sequence[Team], call: Any, scope: Scope | None
+    ) -> Any:
         """A function that fails on one rank of its groups fails on all, and none keeps waiting."""
         failure = None
         try:
@@ -308,7 +312,7 @@ class TensorWorker(Actor):
         except Exception as error:
             failure = self._to_share(error, site)
         mine = failure.origin if failure else None
-        end = functools.partial(_function_groups.end_call, self._groups, teams, mine)
+        end = functools.partial(_function_groups.end_call, self._groups, teams, mine, scope)
         first = frame_at(site)(instance.here().link.outside, ("end of a remote function", end), {})
         if first and first != mine:
             self._shared.pop(mine.number if mine else 0, None)
