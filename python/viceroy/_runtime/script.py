@@ -68,7 +68,7 @@ def run_as_rank(arguments: list[str]) -> None:
 
 def run_as_process(arguments: list[str]) -> None:
     """Like `run_as_rank`, and then does what an interpreter does at its end and a proc does not."""
-    atexit.register(_flush_files)  # Runs after the script's own handlers.
+    atexit.register(flush_files)  # Runs after the script's own handlers.
     run_as_rank(arguments)
     for end_pools in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         end_pools()
@@ -77,7 +77,7 @@ def run_as_process(arguments: list[str]) -> None:
         others[0].join()
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
     """Those that were never closed. Closing comes second, since one may be wrapped in another."""
     files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
     for file in files:

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from viceroy._native import node
-from viceroy._runtime import errors, hooks, instance, output, ownership, wire
+from viceroy._runtime import errors, hooks, instance, output, ownership, script, wire
 from viceroy._runtime.errors import RemoteFailure, SupervisionError
 from viceroy._runtime.targets import Target
 
@@ -192,6 +192,7 @@ def _exit_without_main_thread() -> None:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
+        script.flush_files()
     finally:
         os._exit(1)
 

@@ -1,5 +1,7 @@
 """Controller programs under `viceroy run`: how they end, and what `monarch` means in them."""
 
+import gzip
+
 import pytest
 
 WORKER = """
@@ -67,6 +69,24 @@ def test_a_fault_lets_open_files_be_flushed(run_script, tmp_path):
     source = "    log = open('log', 'w'); log.write('all'); workers.run.broadcast(lambda n: 1 / n)"
     assert run_script(WORKER + source).returncode == 1
     assert (tmp_path / "log").read_text() == "all"
+
+
+def test_open_files_are_flushed_when_a_script_swallows_the_interrupt(run_script, tmp_path):
+    source = """
+    import atexit, contextlib, gzip
+    from viceroy._runtime import supervision
+    supervision._LAST_CHANCE = 0.1
+    log, packed = open("log", "w"), gzip.open("log.gz", "wt")
+    log.write("early"), packed.write("all")
+    atexit.register(log.write, " and late")
+    workers.run.broadcast(lambda rank: 1 / rank)
+    while True:
+        with contextlib.suppress(BaseException):
+            time.sleep(1000)
+    """
+    assert run_script(WORKER + source).returncode == 1
+    assert (tmp_path / "log").read_text() == "early and late"
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"all"
 
 
 def test_a_fault_just_before_the_end_is_not_lost(run_script):
