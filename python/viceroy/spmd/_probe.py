@@ -4,13 +4,15 @@ Names say little about a model that someone wrote by hand. Autograd's graph says
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 
 from viceroy.spmd._structure import CannotSplit
 
@@ -77,6 +79,19 @@ def hooked(handles: Iterable[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for handle in handles:
             stack.callback(handle.remove)
+        yield
+
+
+@contextlib.contextmanager
+def _no_checkpoints() -> Iterator[None]:
+    """A reentrant checkpoint leaves one node in the graph for all the layers within it."""
+    thread, function = threading.get_ident(), checkpoint.CheckpointFunction
+    apply = function.apply
+
+    def call(run: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+        return run(*args) if threading.get_ident() == thread else apply(run, preserve, *args)
+
+    with mock.patch.object(function, "apply", staticmethod(call)):
         yield
 
 
@@ -157,7 +172,7 @@ class Probe:
         set_trial(True)
         devices = [self._device] if self._device.type == "cuda" else []
         try:
-            with torch.random.fork_rng(devices), torch.enable_grad():
+            with torch.random.fork_rng(devices), torch.enable_grad(), _no_checkpoints():
                 yield
         finally:
             set_trial(False)

@@ -184,6 +184,26 @@ def test_activation_checkpointing_repeats_the_masks(run, reentrant):
     run({"dp": 2, "tp": 2}, program)
 
 
+def test_tp_splits_the_layers_within_a_reentrant_checkpoint(run):
+    class Always(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Block(nn.Identity())
+
+        def forward(self, x):
+            return checkpoint(self.inner, x, use_reentrant=True)
+
+    def program(mesh):
+        alone, model, plan = split(mesh, lambda: network(Always))
+        assert dist.get_rank() or "inner.down by rows" in plan
+        for each in (alone, model):
+            each(models.batch(0)).square().mean().backward()
+        got = [whole(each.grad) for each in model.parameters()]
+        torch.testing.assert_close(got, [each.grad for each in alone.parameters()])
+
+    run({"dp": 2, "tp": 2}, program)
+
+
 def test_transformers_checkpointing_repeats_the_masks_in_a_pipeline(run):
     def checkpointed():
         model, _ = llama()
