@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.utils import _pytree
 from viceroy.replay._format.tensors import local
 from viceroy.replay._inputs.revisions import revised
 from viceroy.spmd import _pipeline, _probe, _structure, _tensor_parallel, _tensor_plan
+from viceroy.spmd._calls import Calls
 from viceroy.spmd._means import Means
 from viceroy.spmd._shares import Share
 from viceroy.spmd._structure import CannotSplit, Stack, size_of
@@ -26,6 +27,16 @@ from viceroy.spmd._weighting import NewGradients, Weighting
 _DIMENSIONS = ("dp", "tp", "pp")
 _MICROBATCHES_FOR_EACH_STAGE = 4
 _BATCHES_COMPARED = 2
+_NO_WEIGHTS = (
+    "the microbatches or the ranks along dp have different numbers of targets, and the loss does "
+    "more with a mean than add and scale it, so their losses cannot add up to the batch's: apply "
+    'the function to each item, with reduction="none", and take the mean last'
+)
+_WHY_DOUBLED = (
+    "forward_backward gave the loss function each sample of a microbatch twice, to see whether a "
+    "sum in it grows with the batch. Let it take any number of samples, or write the sum as "
+    "`x.mean()` or `total / mask.sum()`"
+)
 
 
 @dataclass(eq=False)
@@ -40,6 +51,8 @@ class _Split:
     #: False in the replay of a trace from before shares had their own masks, means their weights,
     #: and every batch a check.
     exact: bool = False
+    #: For each loss function, which of its terms are sums over the batch.
+    sums: dict[Any, dict[Any, bool]] = field(default_factory=dict)
 
 
 def parallelize[M: nn.Module](model: M, mesh: DeviceMesh, *, example: Any = None) -> M:
@@ -311,21 +324,42 @@ def _run_weighted(
     model: nn.Module, split: _Split, loss: Callable[..., torch.Tensor], pieces: list[Any]
 ) -> torch.Tensor:
     """Like `_run`, where each mean in the loss weighs as much as the items that it is over."""
-    weighting = Weighting(len(pieces), split.dimensions.get("dp"), split.device)
+    sums = split.sums.setdefault(getattr(loss, "__qualname__", ""), {})
+    weighting = Weighting(len(pieces), split.dimensions.get("dp"), split.device, sums)
     guessing, gradients = len(pieces) > 1 or bool(split.stage), NewGradients()
     stages = split.dimensions.get("pp")
     has_loss = not stages or stages.get_local_rank() == stages.size() - 1
 
+    def from_last_stage(*numbers: float) -> Any:
+        tensor = torch.tensor(numbers, dtype=torch.float64, device=split.device) * has_loss
+        if stages:
+            dist.all_reduce(tensor, group=stages.get_group())
+        return tensor.tolist()
+
+    def count() -> None:
+        if has_loss and not (split.stage and len(pieces) == 1):
+            weighting.count()
+        index = weighting.fullest_piece() if weighting.has_doubts else -1
+        is_lost, index = from_last_stage(weighting.has_lost_weights, index)
+        if is_lost:
+            raise ValueError(_NO_WEIGHTS)
+        if index >= 0:
+            for found in _try_doubled(model, split, loss, pieces[int(index)], guessing):
+                weighting.settle(int(index), *found)
+
     def loss_of(piece: Any) -> torch.Tensor:
-        with Means() as means:
-            value = _checked(loss(*piece))
-        samples = next((len(each) for each in _probe.tensors_in(piece) if each.dim()), None)
-        value = weighting.weigh(value, means.terms_of(value, samples))
+        value, means = _watch(loss, piece)
+        weighting.add(value, means)
+        if not guessing:  # The ranks tell each other their counts before the only backward pass.
+            count()
+        elif len(pieces) == 1:
+            weighting.count()
+        value = weighting.weigh(value, means)
         if guessing:
             gradients.include_those_of(value)
         return value
 
-    if not guessing:  # The ranks tell each other their counts before the only backward pass.
+    if not guessing:
         return _run(model, split, loss_of, pieces)
     if torch.is_grad_enabled():
         gradients.include(model.parameters())
@@ -335,18 +369,62 @@ def _run_weighted(
     factor = 1.0
     try:
         total = _run(model, split, loss_of, pieces)
-        found = weighting.correction() if has_loss else 0
-        correction = torch.tensor(found, dtype=torch.float64, device=split.device)
-        if stages:
-            dist.all_reduce(correction, group=stages.get_group())
-        if not correction.isnan():
-            return total * (factor := float(correction))
+        try:
+            count()
+        except Exception:
+            gradients.discard()
+            raise
+        (correction,) = from_last_stage(weighting.correction())
+        if not math.isnan(correction):
+            return total * (factor := correction)
         gradients.discard()
         for generator, state in states:
             generator.set_rng_state(state)
         return _run(model, split, loss_of, pieces)
     finally:
         gradients.accumulate(factor)
+
+
+def _samples_in(piece: Any) -> int | None:
+    return next((len(each) for each in _probe.tensors_in(piece) if each.dim()), None)
+
+
+def _watch(loss: Callable[..., torch.Tensor], piece: Any) -> tuple[torch.Tensor, Means]:
+    value = _checked((calls := Calls()).watch(loss, piece))
+    return value, Means(calls, value, _samples_in(piece))
+
+
+def _try_doubled(
+    model: nn.Module, split: _Split, loss: Callable[..., torch.Tensor], piece: Any, is_over: bool
+) -> list[tuple[torch.Tensor, Means]]:
+    """The loss for each sample of `piece` twice, if this rank computes it. Buffers and random
+    states are left as they were. `is_over` says that no backward pass is still to come."""
+    found, shape = [], (_samples_in(piece),)
+
+    def loss_of(doubled: Any) -> torch.Tensor:
+        found.append(_watch(loss, doubled))
+        return found[-1][0]
+
+    doubled = _pytree.tree_map_only(
+        torch.Tensor, lambda each: torch.cat([each] * 2) if each.shape[:1] == shape else each, piece
+    )
+    buffers = [(each, each._buffers) for each in model.modules()]
+    devices = [split.device] if split.device.type == "cuda" else []
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices):
+            for module, own in buffers:
+                module._buffers = _pytree.tree_map_only(torch.Tensor, torch.clone, own)
+            if is_over:
+                _run(model, split, loss_of, [doubled])
+            else:
+                loss_of(doubled)
+    except Exception as error:
+        error.add_note(_WHY_DOUBLED)
+        raise
+    finally:
+        for module, own in buffers:
+            module._buffers = own
+    return found
 
 
 def _cut(batch: tuple[Any, ...], count: int | None, most: int) -> list[tuple[Any, ...]]:

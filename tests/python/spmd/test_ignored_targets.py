@@ -30,6 +30,18 @@ def masked(logits, targets):
     return entropy(logits, targets, reduction="none"), (targets != -100).flatten()
 
 
+def total(logits, targets):
+    return entropy(logits, targets, reduction="sum")
+
+
+def count(targets):
+    return (targets != -100).sum()
+
+
+def squares(logits, targets):
+    return logits[..., 0].square() * (targets != -100)
+
+
 def in_place(logits, targets):
     loss = torch.zeros(())
     loss += entropy(logits, targets)
@@ -62,6 +74,30 @@ LOSSES = {
         entropy(x, y) + 0.1 * x.logsumexp(-1).square().mean()
     ),
     "two heads": lambda x, y: (entropy(x, y) - entropy(x[:, :2], y[:, :2].flip(1)) / 3 + 1) / 2,
+    "sum": total,
+    "multiple of a sum": lambda x, y: -0.01 * -total(x, y),
+    "sum over a constant that is a microbatch's length": lambda x, y: total(x, y) / 2,
+    "sum over the length": lambda x, y: total(x, y) / len(x),
+    "sum of sums": lambda x, y: masked(x, y)[0].view(len(x), -1).sum(0).sum() / 50,
+    "sum over at least 1": lambda x, y: total(x, y) / max(1, count(y).item()),
+    "masked sum over at least 1": lambda x, y: squares(x, y).sum() / max(count(y), 1),
+    "sum times reciprocal": lambda x, y: total(x, y) * (1 / count(y)),
+    "sum times clamped reciprocal": lambda x, y: total(x, y) * (1 / count(y).clamp(min=1)),
+    "each over count": lambda x, y: (squares(x, y) / count(y)).sum(),
+    "each times weight": lambda x, y: (x[..., 0] * ((y != -100) / count(y))).sum(),
+    "sum of a stack": lambda x, y: torch.stack([entropy(x, y), x.square().mean()]).sum(),
+    "mean of a stack": lambda x, y: torch.stack([entropy(x * n, y) for n in (1, 2)]).mean(),
+    "weighted stack": lambda x, y: (
+        torch.stack([entropy(x, y), entropy(2 * x, y)]) * torch.tensor([1, 0.3])
+    ).sum(),
+    "stack of samples": lambda x, y: torch.stack(
+        list(map(F.cross_entropy, x, y.index_fill(1, torch.tensor(0), 1)))
+    ).mean(),
+    "sums that do not grow": lambda x, y: (
+        entropy(x, y) + x.mean(0).sum() / 9 + sum(each.sum() for each in torch.ones(40, 2)) / 80
+    ),
+    "mean and sum": lambda x, y: entropy(x, y) + x.square().sum() / 1000,
+    "reshaped": lambda x, y: entropy(x, y).view(1).squeeze() + entropy(x, y).new_zeros(()),
     "samples that weigh the same": lambda x, y: (
         sum(map(F.cross_entropy, x, y.index_fill(1, torch.tensor(0), 1))) / len(x)
     ),
@@ -119,6 +155,7 @@ def test_each_way_of_writing_a_mean(run, name):
 )
 def test_each_mesh(run, sizes, microbatches):
     names = ["cross_entropy", "two heads", "samples that weigh the same"]
+    names += ["multiple of a sum", "sum over the length"]
     run(sizes, compare, names, microbatches)
 
 
@@ -179,6 +216,43 @@ def test_a_loss_function_that_weighs_its_microbatches_itself_is_not_weighed_agai
         assert_same_gradients(model, alone)
 
     run({"dp": 2}, program)
+
+
+def test_a_sum_is_tried_once_with_each_sample_twice(run):
+    def program(mesh):
+        _, model, _ = split(mesh, lambda: models.GPT(layers=2))
+        tokens, calls = own_share(mesh, models.batch(0)), []
+
+        def loss(tokens):
+            calls.append(len(tokens))
+            return total(model(tokens[:, :-1]), tokens[:, 1:]) / 100
+
+        for _ in range(2):
+            spmd.forward_backward(model, loss, tokens, microbatches=2)
+        return calls
+
+    assert run({"dp": 2}, program) == [[2, 2, 4, 2, 2]] * 2
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 2}, {"pp": 2}], ids=label)
+def test_a_function_of_a_mean_is_refused_where_the_counts_differ(run, sizes):
+    def program(mesh):
+        _, model, _ = split(mesh, lambda: models.GPT(layers=2))
+        tokens = models.batch(0)
+
+        def step(kept):
+            def loss(tokens, targets):
+                return entropy(model(tokens[:, :-1]), targets).sqrt()
+
+            batch = [own_share(mesh, each) for each in (tokens, targets_of(tokens, kept))]
+            return spmd.forward_backward(model, loss, *batch, microbatches=2)
+
+        with pytest.raises(ValueError, match="take the mean last"):
+            step(WITH_EMPTY_PIECES)
+        assert all(each.grad is None for each in model.parameters())
+        assert step([3] * 8).isfinite()
+
+    run(sizes, program)
 
 
 def test_a_loss_of_one_mean_runs_once_for_each_microbatch(run):
