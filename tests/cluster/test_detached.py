@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import viceroy.replay
 from daemons import TIMEOUT, VICEROY, all_end, run, until, write
 from dap_client import Client, line_of
 from kernel_client import Kernel
@@ -101,6 +102,17 @@ def test_a_notebook_that_dies_with_ranks_stopped_does_no_harm(job):
         kernel.manager.shutdown_kernel(now=True)
     assert job.goes_on()
     assert "train.py" not in command(job, "break")
+
+
+def test_a_notebook_saves_the_trace_of_a_running_rank(job, tmp_path):
+    with Kernel() as kernel:
+        kernel.run(f"%connect {job.pid}")
+        assert "Saved" in kernel.run(f"%save_trace ranks 1 {tmp_path}/one.vtrace").stdout
+        kernel.run(f"from viceroy import debug; debug.save_trace('ranks 0', '{tmp_path}/0.vtrace')")
+        assert "one actor" in kernel.execute(f"%save_trace ranks 0:2 {tmp_path}/x.vtrace").stderr
+    for rank, name in enumerate(["0", "one"]):
+        assert viceroy.replay.info(tmp_path / f"{name}.vtrace").manifest["actor"]["rank"] == rank
+    assert job.goes_on()
 
 
 def test_a_notebook_leaves_and_hears_of_the_end(job):

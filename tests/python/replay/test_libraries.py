@@ -4,11 +4,19 @@ Each saves a checkpoint of its own in step 4, so a failure in step 2 comes befor
 step 6 after. CI runs one way of failing each, and `./dev test libraries` all."""
 
 import itertools
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import viceroy.replay
+
+ROOT = Path(__file__).parents[3]
+# Read now, since the tests then move XDG_CACHE_HOME, and the model would be fetched at every run.
+MODELS = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 
 # The script, the kind of trace, and the rank and step that CI fails.
 JOBS = {
@@ -74,3 +82,17 @@ def test_a_resumed_job_replays_with_its_checkpoint_gone(job, script, words, step
     prepare(script, words)
     script.run(words)
     assert_reproduces(job, *script.run(f"{words} resume", 1, step), "step")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("options", ["--bad-row=10", "--fsdp"])
+def test_the_notebook_on_gpt2_also_replays_rank_0_and_fsdp(options, monkeypatch):
+    monkeypatch.setenv("HF_HOME", MODELS)
+    monkeypatch.setenv("FINETUNING_OPTIONS", options)
+    monkeypatch.chdir(ROOT)
+    command = [sys.executable, "tools/demo.py", "notebooks/finetuning.ipynb"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rank = int("--fsdp" in options)
+    assert f"reproduced: rank {rank} raised in message" in printed
+    assert "the latest step, with the weights" in printed

@@ -1,15 +1,18 @@
 """The recorder by itself, on a clock that the test moves."""
 
 import contextlib
+import gc
 import sys
 import weakref
 from unittest import mock
 
 import pytest
+import torch
 
 from viceroy._runtime import hooks
 from viceroy.replay._inputs.journal import journal_set_to
 from viceroy.replay._record import process, recorder
+from viceroy.replay._state.progress import Progress
 from viceroy.replay.settings import Settings
 
 
@@ -49,3 +52,14 @@ def test_a_source_is_kept_while_other_actors_start(monkeypatch):
     finally:
         sys.settrace(None)
     first.keep_source.assert_called_once_with("cell.py", "", "x = 1")
+
+
+@pytest.mark.parametrize(("kept", "idle"), [(False, 0), (True, 100)])
+def test_an_older_optimizer_counts_the_steps_once_the_newest_is_gone_or_idle(kept, idle):
+    progress = Progress()
+    older, newer = (torch.optim.SGD([torch.zeros(1)]) for _ in range(2))
+    assert [progress.stepped(each) for each in (older, newer, older, newer)] == [1, 1, 0, 1]
+    if not kept:
+        del newer
+        gc.collect()
+    assert [progress.stepped(older) for _ in range(idle + 2)] == [False] * idle + [True, True]

@@ -97,6 +97,21 @@ def test_a_hung_rank_is_saved_from_another_terminal(job, script, words):
     assert result.outcome == "reproduced" and "never returned" in str(result.error), str(result)
 
 
+@pytest.mark.parametrize("words", ["", "fsdp"])
+def test_a_running_rank_waits_while_its_step_is_saved(job, script, words):
+    trace = job.root / "running.vtrace"
+    with script.start(f"with_torch.py {words}", step=10**6) as process:
+        try:
+            assert any("past the head" in line for line in process.stdout)
+            command = [sys.executable, "-m", "viceroy", "save-trace", "ranks", "0", trace]
+            subprocess.run([*command, "--controller", str(process.pid)], check=True)
+        finally:
+            process.terminate()
+    assert "fell_back" not in manifest_of(trace)
+    result = job.replay(trace)
+    assert result.outcome == "completed" or "never returned" in str(result.error), str(result)
+
+
 def test_a_step_can_be_debugged_mended_and_cut_down_to_its_layer(job, script):
     trace, printed = script.run("with_torch.py bad")
     source = job.root / "with_torch.py"
@@ -119,6 +134,12 @@ def test_a_step_can_be_debugged_mended_and_cut_down_to_its_layer(job, script):
     )
     assert layer.stat().st_size < 0.5 * WEIGHTS
     assert job.command(trace, "--minimize", layer).returncode == 2
+    assert "(Pdb" in job.command(layer, "--pdb", input="back\nq\n").stdout
+    written = viceroy.replay.write_test(layer, job.root / "test_layer.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", written[0]], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "IndexError" in done.stdout
 
 
 @pytest.mark.parametrize("words", ["", "fsdp"])

@@ -15,11 +15,10 @@ from typing import Any
 
 import viceroy
 from viceroy._native import trace as native
-from viceroy._runtime import hooks, sources
+from viceroy._runtime import sources
 from viceroy._runtime.wire import Message
 from viceroy._secrets import Secrets
 from viceroy.collectives import Collective, Rendezvous
-from viceroy.replay._adapters.data_parallel import WEIGHTS_INPUT
 from viceroy.replay._format import digest, records, values
 from viceroy.replay._format.writer import encode_json
 from viceroy.replay._inputs import gpu
@@ -31,7 +30,7 @@ from viceroy.replay._inputs.journal import (
     current,
     journal_set_to,
 )
-from viceroy.replay._record import process
+from viceroy.replay._record import inputs, process
 from viceroy.replay._record.checkpoints import Checkpoints
 from viceroy.replay._record.deferred import Deferred
 from viceroy.replay._record.files import Files
@@ -102,7 +101,7 @@ class Recorder(Journal):
         self.stopped = False
         self._why_stopped: dict[str, Any] | None = None
         self._allowance = Allowance(_BURST_SECONDS, settings.time_budget)
-        self._message_allowance = Allowance(_BURST_SECONDS_FOR_MESSAGES, settings.time_budget)
+        self.message_allowance = Allowance(_BURST_SECONDS_FOR_MESSAGES, settings.time_budget)
         self._sources: set[str] = set()
         self._variables: set[str] = set()
         self._secrets: dict[str, str] = {}
@@ -149,7 +148,7 @@ class Recorder(Journal):
         """For what does more than append: its time counts against the budget, its own reads of
         clocks and files are no inputs, and its failure stops the recording. On any thread."""
         if native.has_opened_files():
-            self._keep_opened_files()
+            self.keep_opened_files()
         journal, current.journal = current.journal, None
         started = thread_time()
         try:
@@ -162,7 +161,7 @@ class Recorder(Journal):
 
     def append(self, kind: int, *fields: Buffer) -> None:
         if native.has_opened_files():
-            self._keep_opened_files()
+            self.keep_opened_files()
         if self.on:
             try:
                 self._log.append(kind, *fields)
@@ -320,7 +319,7 @@ class Recorder(Journal):
             started = thread_time()
             self.writer.write(message, arguments)
             if self.writer.messages:
-                self.charge(thread_time() - started, self._message_allowance)
+                self.charge(thread_time() - started, self.message_allowance)
 
     @guarded
     def _keep_ambient(self) -> None:
@@ -351,7 +350,7 @@ class Recorder(Journal):
     def fail(self, error: BaseException) -> dict[str, Any]:
         """Returns what the trace service needs to save the recording up to this moment."""
         self.writer.in_flight -= 1
-        self._keep_opened_files()
+        self.keep_opened_files()
         with journal_set_to(None):
             self.guard(self.results.settle)
             self._note_software(True)
@@ -394,99 +393,32 @@ class Recorder(Journal):
     # Inputs
 
     def input[T](self, name: str, fetch: Callable[[], T], draws: bool = False) -> T:
-        return self._fetch(records.INPUT, name, fetch, None, draws)
+        return inputs.fetch(self, records.INPUT, name, fetch, None, draws)
 
     def look_up[T](
         self, name: str, fetch: Callable[[], T], keep: Keep | None = None, draws: bool = True
     ) -> T:
-        return self._fetch(records.LOOKUP, name, fetch, keep, draws)
-
-    def _fetch[T](
-        self, kind: int, name: str, fetch: Callable[[], T], keep: Keep | None, draws: bool
-    ) -> T:
-        if not self.on:
-            return fetch()
-        if native.has_opened_files():
-            self._keep_opened_files()
-        current.journal = None
-        before = ambient.capture(process.generators) if draws else None
-        try:
-            value = fetch()
-        except Exception as error:
-            self._keep_input(name, True, error, before, kind)
-            raise
-        finally:
-            current.journal = self
-        if type(value) is float and before is None and not native.has_opened_files():
-            self.append(kind, name.encode(), b"", b"", pickle.dumps(value))
-        else:
-            self._keep_input(name, False, value, before, kind, keep)
-        return value
+        return inputs.fetch(self, records.LOOKUP, name, fetch, keep, draws)
 
     def attempt[T](self, name: str, act: Callable[[], T], failures: Failures) -> T:
         try:
             return act()
         except failures as error:
-            self._keep_opened_files()
-            self._keep_input(name, True, error, None, records.LOOKUP)
+            inputs.keep(self, records.LOOKUP, name, error, raised=True)
             raise
 
     async def awaited_input[T](self, name: str, fetch: Callable[[], Awaitable[T]]) -> T:
         try:
             value: T = await Unjournalled(fetch())
         except Exception as error:
-            self._keep_input(name, True, error, None)
+            inputs.keep(self, records.INPUT, name, error, raised=True)
             raise
-        self._keep_input(name, False, value, None)
+        inputs.keep(self, records.INPUT, name, value)
         return value
-
-    def _received(self, name: str, value: object) -> None:
-        """An input that the runtime has already fetched."""
-        self._keep_opened_files()
-        self._keep_input(name, False, value, None)
-
-    def _keep_input(
-        self,
-        name: str,
-        raised: bool,
-        value: Any,
-        before: Any,
-        kind: int = records.INPUT,
-        keep: Keep | None = None,
-    ) -> None:
-        native.take_opened_files()  # The input read them, and a replay will not.
-        try:
-            value = keep(value) if keep else value
-        except LookupError:
-            return
-        if self.on:
-            self.guard(self._write_input, kind, name, raised, value, before)
-
-    def _write_input(self, kind: int, name: str, raised: bool, value: Any, before: Any) -> None:
-        drawn = b""
-        if before is not None:
-            after = ambient.capture(process.generators).items()
-            drawn = pickle.dumps({key: state for key, state in after if state != before.get(key)})
-        started, defer = thread_time(), None
-        if self.deferred is not None:
-            defer = self.deferred.received_weight if name == WEIGHTS_INPUT else self.deferred.input
-        if raised and kind == records.LOOKUP and type(value).__module__ != "builtins":
-            value = values.rebuild_error(type(value), value.args)  # Not a response's socket.
-        try:
-            data, buffers = values.dumps(value, self.limit, defer)
-        except (pickle.PicklingError, TypeError):
-            if kind == records.LOOKUP:  # A replay will fetch it.
-                return
-            raise
-        self.tell_wanted()
-        label = name.encode(errors="backslashreplace")
-        self.append(kind, label, b"raised" * raised, drawn, data, *buffers)
-        if name == hooks.TRANSFER_INPUT:
-            self.charge(thread_time() - started, self._message_allowance)
 
     def variable(self, name: str, value: str | None, own: bool) -> str | None:
         if own:
-            self._received(f"os.environ[{name!r}]", value)
+            inputs.keep(self, records.INPUT, f"os.environ[{name!r}]", value)
         elif name not in self._variables:
             self._variables.add(name)
             self.keep(records.VARIABLE, marshal.dumps((name, value)))
@@ -515,7 +447,7 @@ class Recorder(Journal):
         if self.on and not owncode.is_library_path(path):
             self.guard(lambda: self.files.look(_absolute(path), listing))
 
-    def _keep_opened_files(self) -> None:
+    def keep_opened_files(self) -> None:
         """Those of native code, which could not be stopped to copy them."""
         for path in dict.fromkeys(native.take_opened_files()):
             self.reading(os.fsdecode(path))
@@ -526,10 +458,8 @@ class Recorder(Journal):
     # Collectives
 
     def joined(self, rendezvous: Rendezvous, error: BaseException | None) -> None:
-        self._keep_opened_files()
-        self._keep_input(
-            "rendezvous", bool(error), error or (rendezvous.rank, rendezvous.size), None
-        )
+        outcome = error or (rendezvous.rank, rendezvous.size)
+        inputs.keep(self, records.INPUT, "rendezvous", outcome, raised=bool(error))
 
     @guarded
     def collective(self, collective: Collective) -> None:

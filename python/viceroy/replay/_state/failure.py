@@ -22,7 +22,7 @@ _MOST_MEMBERS = 20
 _LONGEST_TEXT = 120
 _LONGEST_MESSAGE = 10_000
 _INPUT_CALLS = {
-    *("Recorder.awaited_input", "Recorder._fetch"),
+    *("Recorder.awaited_input", "Recorder.input", "Recorder.look_up"),
     *("Player.input", "Player.look_up", "Player.serve"),
 }
 

@@ -4,6 +4,8 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
+_MOST_PASSED_OVER = 100  # Steps of other optimizers, between two of the leader's.
+
 
 class Progress:
     def __init__(self, counter: Any = None) -> None:
@@ -17,7 +19,7 @@ class Progress:
         self._steps = 0
         self._steps_before_call = 0
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._leader = 0
+        self._leader = self._passed_over = 0
 
     @property
     def messages(self) -> int:
@@ -45,7 +47,8 @@ class Progress:
         """Counts a step if this optimizer ends the iteration, and says whether it does.
 
         Of several, that is the last to begin: after an earlier one's step, the graph that a later
-        one needs is still alive, and no checkpoint can hold a graph.
+        one needs is still alive, and no checkpoint can hold a graph. One that is discarded or has
+        long been idle gives way to another.
         """
         if optimizer is not None and optimizer not in self._optimizers:
             from viceroy.replay._inputs import training
@@ -54,7 +57,11 @@ class Progress:
             self._leader = id(optimizer)
             self._steps = self._steps_before_call = training.steps_taken(optimizer) - 1
         elif self._optimizers and id(optimizer) != self._leader:
-            return False
+            self._passed_over += 1
+            if self._passed_over <= _MOST_PASSED_OVER and self._leader in map(id, self._optimizers):
+                return False
+            self._leader = id(optimizer)
+        self._passed_over = 0
         self._steps += 1
         self.steps_seen += 1
         return True

@@ -64,6 +64,8 @@ def main():
             plant.check(step, norm)
         optimizer.step()
         optimizer.zero_grad()
+        if step == 10:
+            print("past the head", flush=True)
         if step == int(os.environ["FAIL_STEP"]) + 3:
             return
 
