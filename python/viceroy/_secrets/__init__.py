@@ -87,6 +87,10 @@ class Secrets:
 
     def _learn_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         for name, value in pairs:
+            if type(value) in (list, tuple) and type(name) is str and len(value) < 100:
+                if names.names_a_secret(name, in_environment=False) and value[:1] != ("items",):
+                    self._learn_pairs((name, each) for each in value if _is_generated(each))
+                continue
             value = value.decode("latin-1") if type(value) is bytes and len(value) < 4096 else value
             if type(name) is str and len(name) < 100 and type(value) is str:
                 value = value[1:-1] if value[:1] == value[-1:] == "'" else value  # As it is shown.
@@ -113,7 +117,7 @@ class Secrets:
             )  # type: ignore[assignment]
         return self._patterns[1:]
 
-    def scrub(self, data: bytes, before_words: bytes | None = rb"[\"'=\0]|: ") -> bytes:
+    def scrub(self, data: bytes, before_words: bytes | None = rb"[\"'=\0]|: |\n[ \t-]+") -> bytes:
         """A secret that is a plain word is hidden only where it is a value of its own: after what
         `before_words` matches, or after its length, as in a pickle."""
         generated, words = self._spellings()
@@ -151,10 +155,21 @@ class Secrets:
         return self.scrub_text(value) if isinstance(value, str) else value
 
 
+def hide(content: str) -> str:
+    """With asterisks for the secrets that it shows to be such, and for those of this process."""
+    secrets = Secrets.of_this_process()
+    secrets.learn_text(content)
+    return secrets.scrub_text(content)
+
+
 @functools.lru_cache(maxsize=1024)
 def _secrets_of_variable(name: str, value: str) -> list[str]:
     whole = [value] if names.is_secret(name, value, in_environment=True) else []
-    return whole + [secret for secret, _ in text.by_shape(value)]
+    return whole + [secret for secret, _ in [*text.by_shape(value), *text.by_name(value, True)]]
+
+
+def _is_generated(value: Any) -> bool:
+    return type(value) is str and names.looks_generated(value)
 
 
 def _is_flag(word: Any) -> bool:

@@ -54,7 +54,9 @@ def names_a_secret(name: str, in_environment: bool = True) -> bool:
 def is_secret(name: str, value: str, in_environment: bool = False) -> bool:
     if len(value) < SHORTEST or _NO_VALUE.fullmatch(value):
         return False
-    if not names_a_secret(name, in_environment):
+    # As `wandb_key`. The key of a dict is most often a name with parts, or is short.
+    is_opaque = len(value) >= 12 and not re.search(r"[_./]", value)
+    if not names_a_secret(name, in_environment or is_opaque):
         return False
     if re.fullmatch(r"[A-Z_]+|[a-z_]+", value) and names_a_secret(value):  # A variable's name.
         return False

@@ -26,12 +26,15 @@ _WITHIN = {
 # To its last line, or to where it has been cut.
 _PRIVATE_KEY = re.compile(r"BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:(?!-----)[^'\"])*)")
 _HINT = re.compile(r"token|secret|pass|key|credential|auth|pwd|cookie|_pat\b")
-_NAME = re.compile(r"[\w-]{0,60}$")
+_NAME = re.compile(r"[\w-]{0,60}\Z")
 _REST = re.compile(
-    r"""(?P<name>[\w-]{0,40}) ["']?\]? (?P<sign>[ \t]*(?::[ ]str[ ])?[:=][ \t]*|[ ]+) b?
-    (?:"(?P<double>(?:[^"\\\n]|\\.)+)" | '(?P<single>[^'\n]+)' | (?P<bare>[^\s"',;&\#]+))""",
-    re.VERBOSE,
+    r"""([\w-]{0,40}) (["']?) \]? ([ \t]* (?::[ ]str[ ])? [:=,] [ \t]* | [ ]+) b?""", re.VERBOSE
 )
+_QUOTED = re.compile(r""""((?:[^"\\\n]|\\.)+)"|'([^'\n]+)'""")
+_LIST = re.compile(r"\[[^\[\]]{0,4000}")
+_WORD = re.compile(r"""[^\s"',;&#]+""")
+_TO_LINES_END = re.compile(r"""[^\r\n"',}]+?(?=[ \t]*(?:[ \t]#.*)?\r?$)""", re.MULTILINE)
+_LINES_BELOW = re.compile(r"(?:[|>][+-]?)?[ \t\r]*\n((?:[ \t-]+[^\s:]+[ \t\r]*(?:\n|\Z))+)")
 _VALUE = re.compile(
     r"""(?:[:=] | ^[ \t-]* | password) [ \t]* ["']? ([^\s"',:=\#{}\[\]]+ =*) ["']? [ \t\r]*
     (?= $ | [,}\#])""",
@@ -58,16 +61,38 @@ def by_name(
 ) -> Iterator[tuple[str, str]]:
     """Each secret, and its name. In code, what has no quotes is an expression."""
     lowered = text.encode("ascii", "replace").lower().decode()  # With each letter in its place.
+    is_one_word = re.search(r"\s", text) is None
     for hint in _HINT.finditer(lowered):
         if not (found := _REST.match(text, hint.start())):
             continue
-        name = _NAME.search(text[max(hint.start() - 60, 0) : hint.start()])[0] + found["name"]  # type: ignore[index]
-        is_flag = name.startswith("--")
-        if (found["bare"] and quoted_only or not found["sign"].strip()) and not is_flag:
+        start = _NAME.search(text[max(hint.start() - 60, 0) : hint.start()])[0]  # type: ignore[index]
+        name, quote, sign = start + found[1], found[2], found[3].strip()
+        is_flag, before = (
+            name.startswith("--"),
+            text[max(at := hint.start() - len(start) - 1, 0) : at + 1],
+        )
+        if not names.names_a_secret(name) or not (sign or is_flag) or sign == "," and not quote:
             continue
-        value = found["bare"] or (found["double"] or found["single"]).strip("'")
-        if names.is_secret(name, value, in_environment):
-            yield value, name
+        # As in a URL, a connection string, or one word of a command line.
+        is_setting = sign == "=" and (before in (";", "?", "&") or is_one_word)
+        for value in _values_at(text, found.end(), sign, is_flag or is_setting or not quoted_only):
+            is_sure = sign != "," or names.looks_generated(value)  # As the default of `os.getenv`.
+            if is_sure and names.is_secret(name, value, in_environment):
+                yield value, name
+
+
+def _values_at(text: str, at: int, sign: str, bare: bool) -> list[str]:
+    if quoted := _QUOTED.match(text, at):
+        return [(quoted[1] or quoted[2]).strip("'")]
+    if listed := _LIST.match(text, at):
+        items = [first or second for first, second in _QUOTED.findall(listed[0])]
+        return list(filter(names.looks_generated, items))
+    if not bare or sign == ",":
+        return []
+    if sign == ":" and (below := _LINES_BELOW.match(text, at)):  # YAML's block or list.
+        return [line.strip(" \t\r-\"'") for line in below[1].split("\n")]
+    found = sign == ":" and _TO_LINES_END.match(text, at) or _WORD.match(text, at)
+    return [found[0]] if found else []
 
 
 def values_in(text: str) -> Iterator[str]:

@@ -14,6 +14,7 @@ from typing import Self
 import viceroy.actor
 from viceroy._runtime import connection, hooks, mirrors, output, script, services, wire
 from viceroy._runtime.waiting import Gathered
+from viceroy._secrets import hide
 from viceroy.actor import (
     ActorError,
     Future,
@@ -165,7 +166,7 @@ def launch(options: Options) -> int:
 
 def _tell(error: Exception) -> None:
     lines = [f"viceroy: {error}", *getattr(error, "__notes__", [])]
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    print(hide("\n".join(lines)), file=sys.stderr, flush=True)
 
 
 def _run(options: Options, hosts: HostMesh) -> int:

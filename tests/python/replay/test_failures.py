@@ -292,6 +292,22 @@ def test_a_rank_that_spins_is_saved_and_its_replay_is_reported_as_hung(job):
     assert result.frames[-1].code in ("while self.balance > 0:", "pass")
 
 
+def test_a_rank_that_sleeps_on_is_reported_as_hung(job):
+    cell = job.cell("""import time
+from viceroy.actor import Actor, endpoint
+class Sleeper(Actor):
+    @endpoint
+    def rest(self, port):
+        port.send(None)
+        time.sleep(1000)
+""")
+    sleeper, (port, started) = job.spawn(cell["Sleeper"]), Channel.open()
+    sleeper.rest.call_one(port)
+    started.recv().get(60)
+    result = job.replay(viceroy.replay.save_trace(sleeper))
+    assert (result.outcome, "time.sleep never returned" in str(result)) == ("reproduced", True)
+
+
 def test_stops_at_a_call_that_was_never_answered(job):
     jobs = job.load("talking_jobs")
     caller = job.spawn(jobs.Caller, job.spawn(jobs.Server))

@@ -42,7 +42,7 @@ def assert_reproduces(job, trace, printed, kind):
     assert (manifest.get("kind", "history"), manifest.get("needs", {})) == (kind, {}), printed
     result = job.replay(trace)
     assert result.outcome == "reproduced", f"{result}\n{result.output}"
-    assert str(result.error) == re.search(r"planted, at a loss of 0x\S+", printed)[0]
+    assert str(result.error) == re.search(r"planted, at a loss of 0x[\w.+-]+", printed)[0]
     assert not any("compared to within" in note for note in result.notes)
 
 

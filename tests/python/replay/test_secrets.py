@@ -117,11 +117,12 @@ if dist.get_rank() == 1:
 def test_a_command_line_a_source_and_what_a_peer_sent_are_scrubbed(job, run_script, monkeypatch):
     monkeypatch.setenv("VICEROY_RECORD", f"directory={job.root}/traces")
     monkeypatch.setenv("VICEROY_KEY", "FakeClusterKey4" * 3)
-    run_script(
+    done = run_script(
         SCRIPT, "--hf-token", "FakeFlag1", "--wandb-api-key=FakeFlag2", flags=["--nproc-per-node=2"]
     )
     (trace,) = (job.root / "traces").iterdir()
     assert leaks(trace) == set()
+    assert "ValueError" in done.stderr and "Fake" not in done.stderr
     assert job.replay(trace).outcome == "reproduced"
 
 
@@ -173,3 +174,22 @@ def test_a_secret_that_holds_another_is_hidden_whole_and_a_plain_word_only_by_it
     assert (
         secrets.scrub(b"import postgres_x; a = 'postgres'") == b"import postgres_x; a = '********'"
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("c.json", '{"api_keys": ["Fake1abc", "Fake2abc"], "tokens": ["keep1abc"]}'),
+        ("c.py", 'token = os.getenv("MY_TOKEN", "Fake3abcd"); fields = ("password", "keeper")'),
+        ("c.yaml", "# keep\npassword: Fake with Fake spaces # keep\r\nrate: keep\n"),
+        ("c.yaml", "secret: |\n  Fake4\n  Fake5\napi_keys:\n- Fake6abc\nnext: keep\n"),
+        ("c.py", 'url = "Protocol=keep;AccountKey=Fake7abc==;Suffix=keep"'),
+        ("c.py", "logger.api_key=Fake8"),
+        ("c.py", 'words = "--wandb-key=Fake9abcdefgh --sort-key=keep_top1_score"'),
+    ],
+)
+def test_each_notation_of_a_secret_is_understood(path, text):
+    secrets = Secrets()
+    secrets.learn_file(path, text)
+    hidden = secrets.scrub(text.encode()).decode()
+    assert "Fake" not in hidden and hidden.count("keep") == text.count("keep"), hidden

@@ -35,6 +35,7 @@ def assert_reproduces(job, trace, printed):
         ("", 1, 0),  # With the weights that DDP sent it.
         ("pretrained fsdp", 0, 0),
         ("accumulate", 1, 1),
+        ("average normalize", 1, 4),
     ],
 )
 def test_a_step_replays_bit_for_bit_from_little_more_than_the_weights(
@@ -109,7 +110,7 @@ def test_a_running_rank_waits_while_its_step_is_saved(job, script, words):
             process.terminate()
     assert "fell_back" not in manifest_of(trace)
     result = job.replay(trace)
-    assert result.outcome == "completed" or "never returned" in str(result.error), str(result)
+    assert result.outcome == "completed", str(result)
 
 
 def test_a_step_can_be_debugged_mended_and_cut_down_to_its_layer(job, script):
@@ -123,6 +124,8 @@ def test_a_step_can_be_debugged_mended_and_cut_down_to_its_layer(job, script):
         assert traveller.wait().eval("int(inputs[3]), step")[0] == (2048, 6)
         traveller.step_back()
         assert traveller.wait().eval("step")[0] == 6
+        traveller.reverse_continue()  # To the end of the step before, and not into the head.
+        assert traveller.wait().eval("step")[0] == 5
 
     source.write_text(text.replace("model(inputs)", "model(inputs % VOCABULARY)"))
     assert job.replay(trace, source_map={"with_torch.py": source}).outcome == "completed"
@@ -134,6 +137,8 @@ def test_a_step_can_be_debugged_mended_and_cut_down_to_its_layer(job, script):
     )
     assert layer.stat().st_size < 0.5 * WEIGHTS
     assert job.command(trace, "--minimize", layer).returncode == 2
+    assert "with_torch.py, line" in done.stdout
+    assert job.replay(layer, source_map={"with_torch.py": source}).outcome == "inconclusive"
     assert "(Pdb" in job.command(layer, "--pdb", input="back\nq\n").stdout
     written = viceroy.replay.write_test(layer, job.root / "test_layer.py")
     done = subprocess.run(
@@ -153,7 +158,9 @@ def test_past_the_quota_the_layer_is_the_trace(job, script, words):
     assert_reproduces(job, trace, printed)
 
 
-@pytest.mark.parametrize(("words", "settings"), [("", ""), ("fsdp", "budget=4MiB")])
+@pytest.mark.parametrize(
+    ("words", "settings"), [("", ""), ("", "budget=4MiB"), ("fsdp", "budget=4MiB")]
+)
 def test_the_first_step_with_a_nan_is_kept_though_the_job_runs_on(job, script, words, settings):
     trace, printed = script.run(f"with_torch.py nan {words}", settings=settings)
     assert "The gradients of rank 1 were first not finite in step 6" in printed

@@ -24,6 +24,9 @@ class Wanted(NamedTuple):
     stamp: str
     #: Whether the step cannot be replayed without it.
     needed: bool
+    #: A weight that no optimizer holds. If it has moved, as an average of the others does after
+    #: each step, the step may well replay without it.
+    untrained: bool = False
 
 
 _paths: dict[str, str] = {}

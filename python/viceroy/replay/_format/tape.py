@@ -46,7 +46,7 @@ _MANIFEST = {
     "pid": int,
     "started": float,
     **dict.fromkeys(("own_packages?", "removed?"), [str]),
-    "layer_has_generators?": bool,
+    **dict.fromkeys(("layer_has_generators?", "stalled?"), bool),
     **dict.fromkeys(("kind?", "fell_back?", "layer?"), str),
     **dict.fromkeys(("attached?", "checked_from?", "non_finite_step?"), int),
     **dict.fromkeys(("needs?", "cell_settings?"), {"*": str}),

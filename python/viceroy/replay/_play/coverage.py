@@ -72,6 +72,12 @@ class Coverage:
             if (edit := self._program.edit_of(file))
         ]
 
+    def never_ran(self) -> bool:
+        """Whether lines were edited, and the replay has come to none of them."""
+        files = [source.filename for source in self._program.sources()]
+        ran = self._ran or self._ran_before or self._program.has_applied_statements()
+        return any(map(self._changed_in, files)) and not ran
+
     def has_passed(self, stack: list[FrameType], asking_for: str) -> bool:
         """For a replay that stands in `stack`, outermost first, and can go no further."""
         for frame, place in zip(stack, self._failing, strict=False):

@@ -248,6 +248,8 @@ class _Child:
             got = "makes no progress"
             error = {"type": "Hung", "base": "TimeoutError", "text": f"the replay {got} here"}
             same = not ("failure" in recorded or manifest.crashed(recorded))
+            if at_end and recorded.get("stalled") is False:
+                return Result("completed", f"{title} replayed to the end of the recording", message)
             summary = f"{title} hung in {message}" + f", until its process {expected}" * bool(
                 expected
             )

@@ -173,7 +173,7 @@ class Tracker(PeerWatcher):
             ) -> Any:
                 if any(each.__name__ == "FakeTensor" for each in types):  # To infer a sharding.
                     return op(*args, **(kwargs or {}))
-                if set(types) - {torch.Tensor}:  # A DTensor first unwraps itself.
+                if set(types) - {torch.Tensor, torch.nn.Parameter}:  # A DTensor unwraps itself.
                     return NotImplemented
                 return tracker._run(op, args, kwargs or {})
 

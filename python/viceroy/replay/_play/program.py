@@ -105,6 +105,9 @@ class Program(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
         edits = "".join(edit.diff() for edit in self._edits.values())
         return edits + f"+++ {_SETTINGS}\n{settings}" * bool(settings)
 
+    def has_applied_statements(self) -> bool:
+        return bool(self._applied)
+
     def unapplied(self) -> list[str]:
         """Edited statements that only the controller runs, as the arguments of a call are."""
         return [

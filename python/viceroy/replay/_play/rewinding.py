@@ -45,6 +45,7 @@ class _Run:
     def __init__(self, player: Player) -> None:
         self.player = player
         self.time = 0
+        self.start = 1  # The first line whose values are true, as those of a step's head are not.
         self.previous = 1  # The latest line before this one that was not in a deeper call.
         self.last_hit: int | None = None
         self.tape_has_ended = False
@@ -114,6 +115,8 @@ class Rewinder(Listener):
             return None
         frame = sys._getframe(1)
         run.tick(frame, line)
+        if not run.player.is_checked:
+            run.start = run.time + 1
         if self._closing:
             self._unwind()
         if goal and (run.time == goal.time or run.player.message.index == goal.message):
@@ -134,7 +137,8 @@ class Rewinder(Listener):
     def _arrive(self, goal: _Goal, frame: FrameType | None) -> None:
         if goal.searching or frame is None:
             hit = self._run.last_hit if goal.searching else self._run.time
-            self._next_goal = _Goal("breakpoint" if hit else "entry", hit or 1)
+            hit = hit if hit and hit >= self._run.start else None
+            self._next_goal = _Goal("breakpoint" if hit else "entry", hit or self._run.start)
             self._unwind()
         self._goal, self._run.tape_has_ended = None, False
         self._muting.close()
@@ -194,7 +198,9 @@ class Rewinder(Listener):
 
     def back(self, argument: str = "") -> tuple[str, bool]:
         """back: go to the previous line, over calls; from the failure, to its line's start."""
-        self._next_goal = _Goal("step", self._failed_at or self._run.previous)
+        self._next_goal = _Goal(
+            "step", self._failed_at or max(self._run.previous, min(self._run.start, self._run.time))
+        )
         return "", True
 
     def reverse_continue(self, argument: str = "") -> tuple[str, bool]:

@@ -1,6 +1,7 @@
 """What a replay concludes. A verdict claims only what the replay has shown."""
 
 import json
+import re
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 type Raised = tuple[dict[str, Any], BaseException]
 
 _MOST_NAMED = 3
+_MAY_WAIT = re.compile(
+    r"a read of (time\.sleep|builtins\.input|subprocess\.|os\.system|DataLoader)"
+)
 
 
 def describe(record: Record) -> str:
@@ -86,6 +90,9 @@ class Judge:
             f"`{text}` could not be applied: a later checkpoint replaced what it did"
             for text in self._player.coverage.overwritten()
         ]
+        if not unapplied and self._player.coverage.never_ran():
+            within = " A layer's trace has only the layer's own code." * ("layer" in self._recorded)
+            unapplied = [f"the edit could not be applied: none of its lines ran.{within}"]
         result.notes += unapplied
         if unapplied and result.outcome == "reproduced":
             result.outcome = "inconclusive"
@@ -158,7 +165,10 @@ class Judge:
             self.conclude(Result("completed", f"{title} replayed to the end of its chosen steps"))
         if "non_finite_step" in recorded:
             self.went_another_way("an optimizer step", waiting_for or "the end of the call")
+        if "stalled" in recorded:  # Whoever saved the live rank has watched it for a while.
+            blocks = recorded["stalled"] and (blocks or bool(_MAY_WAIT.match(waiting_for or "")))
         if waiting_for and blocks and player.in_flight:
+            waiting_for = waiting_for.removeprefix("a read of ")
             fate = f"its process {death}" if death else "the trace was saved"
             text = f"{waiting_for} never returned: {title} was waiting in it when {fate}"
             error = {"type": "NeverReturned", "base": "TimeoutError", "text": text}
@@ -179,12 +189,14 @@ class Judge:
         ):
             summary = (
                 f"the edited code asked for {asking_for} before it had passed the line that "
-                f"failed, and the trace has no such thing. Without the edit {what}"
+                f"failed, and the trace has no such thing. On the rank {what}"
             )
             self.conclude(Result("inconclusive", summary))
         if asking_for:
             self.notes.append(f"the replay stopped at {asking_for}, where the recording ends")
-        self.conclude(Result("completed", f"with the edit, the failure is gone. Without it {what}"))
+        self.conclude(
+            Result("completed", f"with the edit, the failure is gone. On the rank {what}")
+        )
 
     def reached_gradients(self, are_flawed: bool) -> NoReturn:
         """At the end of a trace that was saved for them."""
@@ -233,6 +245,8 @@ class Judge:
                 {"frames": got["frames"][: len(got_locals)] + unreplayed}
             )
             result.failure = manifest.error_of(got)
+            if caller := expected.get("called_from"):
+                result.notes.append(f"on the rank, it was called from {caller}")
             self.conclude(result, error)
 
     def _drew_other_numbers(self) -> bool:

@@ -81,6 +81,11 @@ def _chain(tape: Tape) -> list[Record]:
     return stretches[at].records + chain
 
 
+def _wanted_in(events: list[Record]) -> list[Wanted]:
+    lists = (json.loads(fields[0])["wanted"] for kind, fields in events if kind == records.WANTED)
+    return [Wanted(*each) for some in lists for each in some]
+
+
 class Assembly:
     def __init__(self, mesh: Target, rank: int, base: Path, quota: int, kept: str | None) -> None:
         """`kept` names the failure, if the rank has kept its layer."""
@@ -117,23 +122,40 @@ class Assembly:
     # What to attach
 
     def _whole(self, destination: Path) -> dict[str, Any]:
-        chain = _chain(Tape(self._base)) if self._is_step else []
-        events = chain if self._is_step else _Streamed(self._base)
+        if not self._is_step:
+            return self._from(destination, _Streamed(self._base), 0, [])
+        chain = _chain(Tape(self._base))
         checkpoints = [at for at, (kind, _) in enumerate(chain) if kind == records.CHECKPOINT]
         start = checkpoints[-1] if checkpoints else 0
-        wanted = {
-            each[0]: Wanted(*each)
-            for kind, fields in chain[start:]
-            if kind == records.WANTED
-            for each in json.loads(fields[0])["wanted"]
-        } | dict(self._wanted_files(events, start))
+        try:
+            return self._from(destination, chain, start, _wanted_in(chain[start:]))
+        except _CannotSave as first:
+            # A job that resumes may step its optimizer once, to give it a state, and then load the
+            # weights. Such a trace can be true from its start.
+            if len(checkpoints) != 1 or any(kind == records.GAP for kind, _ in Tape(self._base)):
+                raise
+            events = [record for record in chain if record[0] != records.GAP]
+            wanted = _wanted_in(events[:start] + events[start + 1 :])  # Not the checkpoint's own.
+            try:
+                return self._from(
+                    destination, events, 0, [each._replace(needed=True) for each in wanted]
+                )
+            except _CannotSave:
+                raise first from None
+
+    def _from(
+        self, destination: Path, events: Iterable[Record], start: int, deferred: list[Wanted]
+    ) -> dict[str, Any]:
+        """Its values are true from the event `start` on."""
+        self._needs.clear()
+        wanted = {each.key: each for each in deferred} | dict(self._wanted_files(events, start))
         room = (
             min(self._quota, shutil.disk_usage(destination.parent).free) - self._base.stat().st_size
         )
         chosen = self._choose(list(wanted.values()), room)
         described = self._manifest | {"needs": self._needs}
         if start:
-            described["checked_from"] = len(checkpoints)
+            described["checked_from"] = sum(kind == records.CHECKPOINT for kind, _ in events)
         try:
             return self._write(destination, described, events, chosen)
         except OSError as error:
@@ -162,6 +184,8 @@ class Assembly:
             most = format_bytes(max(room, 0) if is_full else self._quota)
             raise _CannotSave(f"the step takes {format_bytes(size)}, and {limit} {most}")
         self._find(wanted)
+        if "exit" not in self._manifest:
+            needed = [each for each in needed if each.key in self._sources or not each.untrained]
         if lacking := [each.key for each in needed if each.key not in self._sources]:
             raise _CannotSave(_explain(lacking[0], "exit" in self._manifest))
         room -= size

@@ -12,6 +12,7 @@ from viceroy._native import trace as native
 from viceroy.replay._format import tensors
 from viceroy.replay._format.attachments import Wanted
 
+_LARGEST_BUFFER = 16 << 10
 _LARGEST_STATE = 1 << 20  # Of a tensor that a checkpoint copies.
 
 
@@ -149,16 +150,20 @@ class Deferred:
     def result(self, tensor: Any, needed: bool) -> str:
         return self.tensor(tensor, needed, f"result {next(self._numbers)}")
 
-    def received_weight(self, tensor: Any) -> str:
-        return self.tensor(tensor, True)
+    def received_weight(self, tensor: Any) -> str | None:
+        """What DDP sends after its start is buffers, which the forward pass goes on to change."""
+        is_buffer = self.updates or tensor.nbytes <= _LARGEST_BUFFER
+        return None if is_buffer and self.affords(tensor.nbytes) else self.tensor(tensor, True)
 
     def input(self, tensor: Any) -> str | None:
         return None if self.affords(tensor.nbytes) else self.tensor(tensor, True, pinned=True)
 
     # For a checkpoint
 
-    def weight(self, name: str, tensor: Any) -> str:
+    def weight(self, name: str, tensor: Any, untrained: bool) -> str:
         key = self.tensor(tensor, True, f"weight {name}")
+        if untrained:
+            self._untold[-1] = self._untold[-1]._replace(untrained=True)
         self._probes[1:] = [(self.values[key], self._untold[-1].stamp.partition(":")[2])]
         return key
 

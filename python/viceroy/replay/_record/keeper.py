@@ -8,9 +8,9 @@ import os
 import pickle
 import shutil
 import threading
-from collections.abc import Buffer
+from collections.abc import Buffer, Callable
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from viceroy.replay._format.attachments import Wanted
@@ -22,6 +22,7 @@ PIECE = 32 << 20
 LEASE_SECONDS = 30
 _SECONDS_FOR_AN_UPDATE = 10
 _SECONDS_BETWEEN_SPILLS = 600
+_SECONDS_STALLED, _SECONDS_BETWEEN_LOOKS = 2, 0.05
 _MOST_LAYERS = 4
 
 keepers: dict[int, "Keeper"] = {}  # By mesh.
@@ -30,6 +31,8 @@ keepers: dict[int, "Keeper"] = {}  # By mesh.
 class Keeper:
     def __init__(self, directory: Path, quota: int) -> None:
         self.deferred: Deferred | None = None
+        #: How far the actor's log has come. None between messages, and once it is not recorded.
+        self.position: Callable[[], object] = lambda: None
         self._folder, self._quota = directory / "spilled", quota
         self._changed = threading.Condition()
         self._pinned: dict[
@@ -89,7 +92,7 @@ class Keeper:
 
     def end(self) -> None:
         with self._changed:
-            self._ended = True
+            self._ended, self.position = True, lambda: None
             if self._timer is None:
                 self.release()
 
@@ -169,6 +172,17 @@ def _file_of(wanted: Wanted) -> str | None:
         if (status.st_mtime_ns, status.st_size) == (int(modified), int(size)):
             return path
     return None
+
+
+def is_stalled(mesh: int) -> bool | None:
+    """Whether the actor stays at one place of a call for a while. None if it is in no call."""
+    keeper, places, deadline = keepers.get(mesh), set(), monotonic() + _SECONDS_STALLED
+    while len(places) <= 3 and monotonic() < deadline:
+        if keeper is None or (place := keeper.position()) is None:
+            return None
+        places.add(place)
+        sleep(_SECONDS_BETWEEN_LOOKS)
+    return len(places) <= 3
 
 
 def hold(mesh: int) -> None:

@@ -94,6 +94,7 @@ class Recorder(Journal):
         self.results = Results(this, settings.budget if bounded else sys.maxsize)
         self._checkpoints = Checkpoints(this, self._log, self._retention, roots)
         self.keeper = Keeper(Path(directory), settings.trace_quota)
+        self.keeper.position = lambda: this._position()
         #: Called once, on the rank whose gradients are the first not to be finite.
         self.save_non_finite: Callable[[int], None] | None = None
         #: The most that it pickles of one value.
@@ -141,6 +142,9 @@ class Recorder(Journal):
     def deferred(self) -> Deferred | None:
         """None while it keeps a history."""
         return self.keeper.deferred
+
+    def _position(self) -> object:
+        return (self._log.part(), self._log.offset()) if self.on and self.writer.in_flight else None
 
     # The log
 
@@ -203,9 +207,9 @@ class Recorder(Journal):
             self.note(kind="step")
 
     def defers_weights(self, size: int) -> bool:
-        if size > min(_LARGEST_WEIGHTS, self.settings.budget // 16):
+        if is_large := size > min(_LARGEST_WEIGHTS, self.settings.budget // 16):
             self.defer_large_values()
-        return self.deferred is not None
+        return is_large and self.deferred is not None
 
     def stop_for(self, error: Exception) -> None:
         if isinstance(error, values.TooLarge):

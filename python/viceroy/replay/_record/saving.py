@@ -22,6 +22,7 @@ from viceroy.replay._state import cells
 
 _SECONDS_TO_SAVE = 300
 _SECONDS_FOR_PEERS = 2
+_SECONDS_TO_WATCH = 4
 _SECONDS_TO_HOLD = 12
 _MOST_TRACES = 200
 _NAMED_BY_US = re.compile(r".*-rank\d+-\d{8}-\d{6}-[0-9a-f]{6}\.vtrace")
@@ -52,7 +53,11 @@ def save_trace(target: Any, path: str | os.PathLike[str] | None = None) -> str:
             f"a trace is of one actor, such as mesh.slice(gpus=3), and this is {given or 'none'}"
         )
     mesh = found[0]
-    saved = _save(mesh, mesh.ranks[0], {"patch": {}}, Path(path).absolute() if path else None)
+    seen = services.gather_on(
+        mesh, keeper.is_stalled, mesh.id, timeout=_SECONDS_TO_WATCH, lane=LANE
+    )
+    patch = {"stalled": stalled} if isinstance(stalled := seen.get(mesh.ranks[0]), bool) else {}
+    saved = _save(mesh, mesh.ranks[0], {"patch": patch}, Path(path).absolute() if path else None)
     if saved is None:
         raise RuntimeError(f"{mesh} has no recording: it has been stopped, or recording is off")
     return saved.path

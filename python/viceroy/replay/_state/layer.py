@@ -17,6 +17,7 @@ from viceroy.replay._format import digest, records, tensors, values
 from viceroy.replay._format.writer import encode_json
 from viceroy.replay._state import ambient, failure
 from viceroy.replay._state.anchors import attributes, is_module, is_torch
+from viceroy.replay._state.owncode import is_own_code
 
 type Records = list[tuple[int, list[Buffer]]]
 
@@ -177,12 +178,23 @@ def find(error: BaseException, generators: list[str]) -> Layer:
     described, digests = failure.describe(error, start=start)
     call = _CALL | {"code": _SOURCE.splitlines()[-1].strip(), "locals": {}}
     described |= {"frames": [call, *described["frames"]], "step": 0, "message": 0}
+    if caller := _own_frame_before(error.__traceback__, start):
+        place = failure.place(caller.tb_frame, caller.tb_lineno)
+        described["called_from"] = f"{place['label']}, line {place['line']}: {place['code']}"
     within = _left_autocast.error == (id(error), type(error))
     autocast = _left_autocast.settings if within else ("cpu", None, False)
     _left_autocast.error = None
     states = ambient.capture(generators)
     inputs = _detached(args), _detached(kwargs)
     return Layer(name, function, *inputs, autocast, (described, [{}, *digests]), states)
+
+
+def _own_frame_before(traceback: TracebackType | None, end: TracebackType) -> TracebackType | None:
+    found = None
+    while traceback is not None and traceback is not end:
+        found = traceback if is_own_code(traceback.tb_frame.f_code) else found
+        traceback = traceback.tb_next
+    return found
 
 
 def _trailing_functions(calls: list[tuple[TracebackType, bool]]) -> int:

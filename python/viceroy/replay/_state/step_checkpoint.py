@@ -30,7 +30,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_forward_module|_checkpoint_
 class Deferring(Protocol):
     """Keeps track of what is deferred. Each method gives the attachment's key."""
 
-    def weight(self, name: str, tensor: Any) -> str: ...
+    def weight(self, name: str, tensor: Any, untrained: bool) -> str: ...
 
     def state(self, tensor: Any) -> str | None: ...
 
@@ -98,7 +98,7 @@ def load_value(key: str, type_name: str) -> Any:
 class _Pickler(checkpoint.Pickler):
     def __init__(self, writer: "Writer", deferring: Deferring, limit: int) -> None:
         super().__init__(writer.anchors, limit, deferring.state)
-        self._names, self._deferring = writer.names, deferring
+        self._names, self._trained, self._deferring = writer.names, writer.trained, deferring
         #: What stands for an object, by its id. None for a container that is never deferred.
         self.stand_ins: dict[int, Any] = {}
 
@@ -135,7 +135,8 @@ class _Pickler(checkpoint.Pickler):
         if number is None:
             return self.reduce_tensor(tensor)
         if number in self._names and shard.nbytes > _LARGEST_WEIGHT:
-            key: str | None = self._deferring.weight(self._names[number], shard)
+            untrained = bool(self._trained) and number not in self._trained
+            key: str | None = self._deferring.weight(self._names[number], shard, untrained)
         else:
             key = self._deferring.state(shard)
         if key is None:
@@ -190,8 +191,13 @@ class Writer:
 
     def __init__(self, anchors: Anchors) -> None:
         self.anchors, self.names = anchors, weight_names(anchors)
+        self.trained: set[int] = set()  # The weights that an optimizer holds.
         self._unchanging: dict[int, _Unchanging] = {}
         for number, role, value in anchors.alive():
+            if is_torch(value, "optim", "Optimizer"):
+                groups = attributes(value).get("param_groups", [])
+                found = [anchors.find(each) for group in groups for each in group["params"]]
+                self.trained |= {each[0] for each in found if each and each[0] in self.names}
             if is_module(value) and (names := self._constants(checkpoint.state_of(value, role))):
                 self._unchanging[number] = _Unchanging(value, names)
 

@@ -2,10 +2,12 @@
 
 prepare, pretrained     weights in a file, which `torch.save` or safetensors wrote
 fsdp                    in place of DDP
+average, normalize      with an average of the weights; with BatchNorm
 accumulate              two batches for each step
 late, bad, die, hang, nan      how it fails, if not after its forward pass
 """
 
+import copy
 import os
 import signal
 import sys
@@ -40,6 +42,9 @@ def main():
     if "pretrained" in sys.argv:
         model[:3].load_state_dict(safetensors.torch.load_file("body.safetensors"))
         model[3].load_state_dict(torch.load(os.path.abspath("head.pt")))
+    if "normalize" in sys.argv:
+        model.insert(1, nn.BatchNorm1d(32))
+    average = copy.deepcopy(model) if "average" in sys.argv else nn.Module()
     if "fsdp" in sys.argv:
         from torch.distributed.fsdp import fully_shard
 
@@ -64,6 +69,8 @@ def main():
             plant.check(step, norm)
         optimizer.step()
         optimizer.zero_grad()
+        for mean, weight in zip(average.parameters(), model.parameters(), strict=False):
+            mean.data.lerp_(weight.data, 0.1)
         if step == 10:
             print("past the head", flush=True)
         if step == int(os.environ["FAIL_STEP"]) + 3:
