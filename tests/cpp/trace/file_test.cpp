@@ -74,7 +74,7 @@ TEST(TraceFile, RefusesBytesAfterItsEnd) {
 }
 
 TEST(TraceFile, NamesTheReleaseThatANewerFormatNeeds) {
-  EXPECT_EQ(refusal(write(small, 2)),
+  EXPECT_EQ(refusal(write(small, 3)),
             "it has trace format 3 and this Viceroy reads up to format 2: it needs Viceroy 9.1.0");
 }
 

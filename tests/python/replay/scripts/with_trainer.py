@@ -62,5 +62,7 @@ arguments = transformers.TrainingArguments(
     ddp_find_unused_parameters=False,
     disable_tqdm=True,
 )
+# Trainer loads its optimizer to the device "cpu:0", which torch does not know by itself.
+torch.serialization.register_package(99, lambda _: None, lambda storage, _: storage)
 tuner = Tuner(model, arguments, train_dataset=rows["train"], eval_dataset=rows["test"])
 tuner.train(resume_from_checkpoint="resume" in sys.argv)
