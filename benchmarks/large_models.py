@@ -50,7 +50,9 @@ class Trainer(Actor):
     @endpoint
     def step(self, length: int = TOKENS, bad: bool = False) -> None:
         tokens = torch.randint(30_000, (1, length))
-        if bad and dist.get_rank() == 1:
+        if bad and hasattr(self.model, "lm_head"):  # The last layer, and the largest.
+            self.model.model.norm.register_forward_hook(lambda _, given, output: output[..., 1:])
+        elif bad:
             tokens[0, 3] = 60_000
         self.model(tokens, labels=tokens, use_cache=False).loss.backward()
         self.optimizer.step()
@@ -144,7 +146,7 @@ def layer(folder: str) -> None:
     for _ in range(2):
         mesh.step.call(8).get()
     weights, disk = figures(mesh)["weights"], disk_of_a_rank()
-    mesh.slice(gpus=0).step.call_one(8)  # The first all-gather needs it.
+    mesh.slice(gpus=0).step.call_one(8)  # The all-gathers need it.
     trace, seconds = fail(mesh, 8)
     procs.stop(timeout=1).get()
     print(

@@ -14,6 +14,7 @@ from viceroy._runtime.errors import ActorError, SupervisionError
 from viceroy._runtime.instance import Description, Instance
 from viceroy._runtime.targets import Target
 from viceroy._runtime.wire import Message, Payload
+from viceroy._secrets import Secrets
 from viceroy.debug import engine
 from viceroy.replay import settings as settings_
 from viceroy.replay._adapters import install_all_taps
@@ -30,7 +31,9 @@ _SECONDS_TO_SAVE = 120
 
 def before_fork() -> None:
     process.cpu()
-    native.interpose()  # The pages that this writes are then shared.
+    native.interpose()  # The pages that these write are then shared.
+    Secrets.of_this_process()
+    importlib.import_module("viceroy.replay._adapters.memmap")
     if "torch" in sys.modules:
         importlib.import_module("viceroy.replay._inputs.training")
 

@@ -111,6 +111,11 @@ def _saving_tap(name: str, original: Any) -> Any:
     return functools.update_wrapper(save, original)
 
 
+def _tap_saving(torch: Any) -> None:
+    """Not by a search of its modules: touching each unshares a page with the zygote."""
+    torch.save = torch.serialization.save = _saving_tap("torch.save", torch.serialization.save)
+
+
 def _follow_native_code() -> None:
     loader = importlib.machinery.ExtensionFileLoader
     original = loader.create_module
@@ -134,7 +139,5 @@ def install() -> None:
     for name in _CHANGES:
         taps.replace(os, "os", name, _changing_tap)
     taps.replace(os.path, "os.path", "realpath", _resolving_tap)
-    hooks.when_imported(
-        "torch", lambda torch: taps.replace_in_library(torch.serialization, "save", _saving_tap)
-    )
+    hooks.when_imported("torch", _tap_saving)
     _follow_native_code()

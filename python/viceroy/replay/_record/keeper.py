@@ -176,7 +176,7 @@ def _file_of(wanted: Wanted) -> str | None:
 
 def is_stalled(mesh: int) -> bool | None:
     """Whether the actor stays at one place of a call for a while. None if it is in no call."""
-    keeper, places, deadline = keepers.get(mesh), set(), monotonic() + _SECONDS_STALLED
+    keeper, places, deadline = keepers.get(mesh), set[object](), monotonic() + _SECONDS_STALLED
     while len(places) <= 3 and monotonic() < deadline:
         if keeper is None or (place := keeper.position()) is None:
             return None
