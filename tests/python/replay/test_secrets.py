@@ -11,6 +11,8 @@ from viceroy import debug
 from viceroy._native.trace import Reader
 from viceroy._secrets import Secrets, names
 from viceroy.actor import Actor, Channel, endpoint
+from viceroy.replay._format import files, records
+from viceroy.replay._record.scrubbing import Scrubber
 
 HUB = "hf_" + "Fake" * 8 + "01"
 
@@ -193,3 +195,9 @@ def test_each_notation_of_a_secret_is_understood(path, text):
     secrets.learn_file(path, text)
     hidden = secrets.scrub(text.encode()).decode()
     assert "Fake" not in hidden and hidden.count("keep") == text.count("keep"), hidden
+
+
+def test_a_byte_of_another_encoding_does_not_shield_a_files_secret():
+    scrubber, fields = Scrubber(), [b"/job/c.yaml", files.KEPT, b"# caf\xe9\npassword: Fake123\n"]
+    scrubber.learn({}, [(records.FILE, fields)])
+    assert scrubber.fields(records.FILE, fields)[2] == b"# caf\xe9\npassword: *******\n"

@@ -99,10 +99,10 @@ class Scrubber:
         elif kind == records.SOURCE:
             self._learn_source(bytes(fields[3]).decode(errors="replace"))
         elif kind == records.FILE and fields[1] == files.KEPT:
-            try:
-                secrets.learn_file(os.fsdecode(fields[0]), fields[2].decode())
-            except UnicodeDecodeError:
+            if b"\0" in fields[2]:  # It is no text, and may be a pickle.
                 self.learn_value(fields[2])
+            else:
+                secrets.learn_file(os.fsdecode(fields[0]), fields[2].decode(errors="replace"))
         elif kind in _DIGEST_AT:
             secrets.learn_object(marshal.loads(fields[_DIGEST_AT[kind]]))
         elif kind in _PICKLE_AT and len(fields[_PICKLE_AT[kind]]) > 24:  # More than a float.
