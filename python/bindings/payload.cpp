@@ -5,13 +5,24 @@
 
 #include "bytes.hpp"
 #include "gil.hpp"
+#include "os/large_copy.hpp"
 #include "submodule.hpp"
 
 namespace py = pybind11;
 
 namespace viceroy::bindings {
 namespace {
+void fill_new_memory(std::uintptr_t address, py::handle source) {
+  const Bytes bytes(source);
+  const std::span memory(reinterpret_cast<char*>(address), bytes.view().size());
+  std::optional<WithoutGil> released;
+  if (memory.size() > wire::Body::largest_inline) released.emplace();
+  os::prefer_huge_pages(memory);
+  os::copy_in_parallel(bytes.view(), memory.data());
+}
+
 void bind(py::module_& module) {
+  module.def("fill_new_memory", fill_new_memory);
   py::class_<wire::Body>(module, "Block", py::buffer_protocol()).def_buffer([](wire::Body& body) {
     return py::buffer_info(reinterpret_cast<unsigned char*>(body.block().data()),
                            static_cast<py::ssize_t>(body.size()));

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "os/error.hpp"
+#include "os/large_copy.hpp"
 #include "os/mapping.hpp"
 #include "wire/codec.hpp"
 #include "wire/segment_pool.hpp"
@@ -20,7 +21,8 @@ void lay_out(std::span<const std::string_view> pieces, char* block) {
   std::uint64_t end = 0;
   for (const std::string_view piece : pieces) {
     std::fill(block + end, block + aligned(end), 0);
-    end = aligned(end) + piece.copy(block + aligned(end), piece.size());
+    os::copy_in_parallel(piece, block + aligned(end));
+    end = aligned(end) + piece.size();
   }
 }
 }  // namespace

@@ -2,7 +2,6 @@
 // ptrace the owner, and container runtimes often forbid the calls, so a real read decides.
 #include "rdma/same_host/same_host.hpp"
 
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -12,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "os/large_copy.hpp"
 #include "rdma/backend.hpp"
 #include "rdma/cuda/staging.hpp"
 #include "rdma/process.hpp"
@@ -59,10 +59,7 @@ std::string explain_refusal(int code) {
 
 std::uint64_t threads_for(std::uint64_t bytes) {
   if (bytes < 2 * kBytesWorthAThread) return 1;
-  cpu_set_t cpus;
-  if (::sched_getaffinity(0, sizeof cpus, &cpus) != 0) return kMostThreads;  // Over 1,024.
-  return std::min<std::uint64_t>(
-      {bytes / kBytesWorthAThread, kMostThreads, static_cast<std::uint64_t>(CPU_COUNT(&cpus))});
+  return std::min<std::uint64_t>({bytes / kBytesWorthAThread, kMostThreads, os::usable_cpus()});
 }
 
 class Copier : public Session {

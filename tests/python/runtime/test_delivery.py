@@ -123,6 +123,15 @@ def test_tensors_arrive_as_ordinary_tensors(two_hosts):
     got[1].resize_(1000)
 
 
+def test_a_tensor_that_several_threads_copy_is_whole_and_the_receivers_own(two_hosts):
+    sent = torch.arange((8 << 20) + 13, dtype=torch.int32)
+    first, second = two_hosts.echo.call(sent).get(60).values()[:2]
+    first.neg_()
+    assert torch.equal(first.resize_(2 * len(sent))[: len(sent)], -sent)
+    first.untyped_storage().resize_(0)
+    assert torch.equal(second, sent)
+
+
 def test_a_kept_array_is_not_overwritten_by_later_messages(spawn_procs):
     mesh = spawn_procs().spawn("recorder", Recorder)
     kept = [mesh.echo.call_one(np.full(1 << 18, number)).get(60) for number in range(20)]

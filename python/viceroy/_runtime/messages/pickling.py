@@ -11,6 +11,7 @@ import cloudpickle
 
 from viceroy import _tags, _torch
 from viceroy._features import TENSOR_MESSAGES
+from viceroy._native.payload import fill_new_memory
 from viceroy._runtime.code import sources
 from viceroy._runtime.messages.wire import Payload as Payload
 
@@ -67,9 +68,8 @@ def _load_storage(buffer: Any, dtype: Any) -> Any:
     import torch
 
     # A copy, since storage that torch does not own cannot be resized, as FSDP and `out=` do.
-    view = memoryview(buffer).cast("B")
-    untyped = torch.UntypedStorage(len(view), device="cpu")
-    _bytes_of(untyped)[:] = view
+    untyped = torch.UntypedStorage(memoryview(buffer).nbytes, device="cpu")
+    fill_new_memory(untyped.data_ptr(), buffer)
     return _torch.typed_storage(untyped, dtype)
 
 
