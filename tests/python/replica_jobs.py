@@ -1,6 +1,7 @@
 """A training whose result does not depend on how many replicas take each step, so that any run,
 whatever fails in it, must end with the weights that one process gets."""
 
+import copy
 import os
 import signal
 import threading
@@ -148,6 +149,25 @@ class Trainer(Actor):
         for _ in self.replica.steps(10**9):
             if self.index == 0:
                 return
+            self.replica.commit()
+
+    @endpoint
+    def go_back(self, replicas, until):
+        """Once, these replicas undo their first two steps. Returns the steps that it committed."""
+        replica, saved, committed = self.replica, copy.deepcopy(self.replica.state_dict()), []
+        for step in replica.steps(until):
+            self.optimizer.zero_grad()
+            loss_of(self.model, step, replica.rank, replica.size).backward()
+            if replica.commit():
+                self.optimizer.step()
+                committed.append(step)
+                if len(committed) == 2 and self.index in replicas:
+                    replica.load_state_dict(saved)
+        return committed
+
+    @endpoint
+    def train_unequally(self, until):
+        for _ in self.replica.steps(until + self.index):
             self.replica.commit()
 
     @endpoint

@@ -73,9 +73,8 @@ class _Training(Supervisor):
         lighthouse, store = await asyncio.shield(self._addresses)
         group_store = (await run_on(slot.target.select([0]), meeting.open_store))[0]
         myself: Any = ActorMesh(instance.here().mesh, Interface.of(type(self), set()))
-        place = Place(
-            slot.index, life, lighthouse, store, group_store, self.fewest, self._timeout, myself
-        )
+        addresses, counts = (lighthouse, store, group_store), (len(self.slots), self.fewest)
+        place = Place(slot.index, life, *addresses, *counts, self._timeout, myself)
         await run_on(slot.target, _services.take_place, place, self._dead)
 
     async def admit(self, slot: Slot) -> None:

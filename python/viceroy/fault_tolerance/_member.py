@@ -5,10 +5,13 @@ Invariants:
   replica never trains by itself from its constructor's weights, and the replicas never fork.
 - All ranks of a replica accept or refuse a quorum together.
 - A quorum that was accepted and not used is kept for the next step, by all its members.
+- So is a quorum of all the replicas, until a step fails or is some member's last: nobody can be
+  waiting to join it. A member that leaves it early breaks its connections, so the others follow.
 """
 
 import contextlib
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +38,7 @@ from viceroy.fault_tolerance._services import (
 
 _CONNECT_TIMEOUT = timedelta(seconds=20)
 _WORD_OF_A_DEATH = 0.25  # Seconds to wait for it, when a quorum lacks a replica.
+_SECONDS_FOR_PEERS_TO_FOLLOW = 2
 _MOST_FAILURES = 10  # In a row, with no death to explain them.
 
 
@@ -63,6 +67,8 @@ class Member:
         self._received: dict[str, Any] | None = None
         self._peers: frozenset[int] = frozenset()  # Of the last quorum that it accepted.
         self._holding = False
+        self._has_just_committed = False
+        self._leavers: torch.Tensor | None = None  # How many members' last step this is.
         self._has_committed = False
         self._failures = 0
         self._transport = PGTransport(self.group, NEVER, device)
@@ -102,15 +108,12 @@ class Member:
         self._received = state
 
     def meet(self, step: int) -> Meeting:
-        """Waits for a quorum, which is then held until `commit` if it was accepted."""
+        """Waits for a quorum, unless it still holds one."""
         manager = self.manager
         known.waiting_since = known.waiting_since or pause_clock.clock()
         configurations = self.group.configurations
-        if not self._holding:
-            manager.load_state_dict(manager.state_dict() | {"step": step})
-            manager.start_quorum()
-            if manager.current_step() == 0 and not manager.errored():
-                self._share_first_state()
+        if not self._holding or step != manager.current_step():
+            self._start_quorum(step)
         state, self._received = self._received, None
         complete = self._is_complete()
         sound = not (manager.errored() or self.group.interrupted)
@@ -125,6 +128,7 @@ class Member:
             self._peers = self.group.lives
             known.waiting_since = None
         else:
+            self._has_just_committed = False
             self.group.interrupt()
             manager.report_error(manager.errored() or ConnectionError("the quorum was refused"))
             manager.should_commit()  # Its failure makes the next quorum connect anew.
@@ -132,6 +136,23 @@ class Member:
                 self._count_failure()
         rank, size = manager.participating_rank() or 0, manager.num_participants()
         return Meeting(manager.current_step(), accepted, complete, rank, size, state)
+
+    def _start_quorum(self, step: int) -> None:
+        # A program that has set the step here has most likely set it on the others too. If it has
+        # not, they come only once their step fails.
+        fail_step = threading.Timer(_SECONDS_FOR_PEERS_TO_FOLLOW, self.group.interrupt)
+        if self._holding:
+            fail_step.start()
+        self._set_step(step)
+        try:
+            self.manager.start_quorum()
+        finally:
+            fail_step.cancel()
+        if self.manager.current_step() == 0 and not self.manager.errored():
+            self._share_first_state()
+
+    def _set_step(self, step: int) -> None:
+        self.manager.load_state_dict(self.manager.state_dict() | {"step": step})
 
     def _share_first_state(self) -> None:
         """TorchFT's own `init_sync` takes each rank's state from a different replica."""
@@ -180,21 +201,38 @@ class Member:
                 "has died. Check that they reach each other, and have the same parameters"
             ) from (cause and cause.original_exception)
 
-    def average(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place. After a failure the result is rubbish, and `commit` says so."""
+    def average(self, tensors: list[torch.Tensor], is_last_step: bool) -> torch.Tensor:
+        """Their means, end to end. After a failure those are rubbish, and `commit` says so."""
+        vote = tensors[0].new_full((1,), is_last_step)
+        flat = torch.cat([*(each.reshape(-1) for each in tensors), vote])
+        if not self.manager.errored():
+            try:  # The manager's own `allreduce` passes the result through three more futures.
+                with _waiting():
+                    self.group.allreduce([flat], dist.AllreduceOptions()).wait()
+            except Exception as error:
+                self.manager.report_error(error)
+        self._leavers = flat[-1].clone()
+        return flat[:-1].div_(self.manager.num_participants())
+
+    def _should_commit(self) -> bool:
+        manager = self.manager
+        if manager.errored():
+            self.group.interrupt()  # Peers that the dead one did not talk to are still waiting.
+        elif self._siblings is None and self._has_just_committed and not self.group.errored():
+            # TorchFT would only poll this replica's ranks, and reset its count of failures.
+            self._set_step(manager.current_step() + 1)
+            return True
         with _waiting():
-            self.manager.allreduce(tensor).wait()
-        return tensor
+            return bool(manager.should_commit())
 
     def commit(self) -> bool:
         self._holding = False
-        if self.manager.errored():
-            self.group.interrupt()  # Peers that the dead one did not talk to are still waiting.
-        with _waiting():
-            committed: bool = self.manager.should_commit()
-        if not committed:
+        self._has_just_committed = self._should_commit()
+        if not self._has_just_committed:
+            self.group.interrupt()  # Peers that have committed may have kept the quorum.
             self._count_failure()
             return False
+        self._holding = len(self._peers) == self._place.replicas and not self._leavers
         self._failures = 0
         if not self._has_committed:
             self._has_committed = True

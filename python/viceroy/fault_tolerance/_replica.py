@@ -23,6 +23,8 @@ class Replica:
     do. Together they are what a restarted replica gets from a peer.
     """
 
+    _is_last_step = False  # A default, since the checkpoints of older traces lack it.
+
     def __init__(self, /, **state: Any) -> None:
         import torch
 
@@ -56,8 +58,8 @@ class Replica:
     def steps(self, until: int) -> Iterator[int]:
         """Gives the number of each step to take, until that many have been committed in all.
 
-        Before each, the live replicas form a quorum and any that is behind is healed. So numbers
-        jump after a restart, and one comes again if its `commit` failed."""
+        Each is taken by a quorum of the live replicas, of which any that was behind has been
+        healed. So numbers jump after a restart, and one comes again if its `commit` failed."""
         while True:
             meeting = _recorded(lambda member: member.meet(self.step))
             for name, state in (meeting.state or {}).items():
@@ -66,7 +68,7 @@ class Replica:
             if self.step >= until and meeting.complete:
                 return
             if meeting.accepted:
-                self._in_step = True
+                self._in_step, self._is_last_step = True, self.step + 1 >= until
                 yield self.step
                 if self._in_step:
                     raise RuntimeError(f"step {self.step} has ended without a call of commit()")
@@ -77,7 +79,7 @@ class Replica:
         if not self._in_step:
             raise RuntimeError("call commit() once in each pass of `for step in replica.steps(n)`")
         self._in_step = False
-        _average_gradients(self._parameters())
+        _average_gradients(self._parameters(), self._is_last_step)
         committed = _recorded(lambda member: member.commit())
         self.step += committed
         return committed
@@ -92,7 +94,7 @@ class Replica:
             part.load_state_dict(checkpoint["state"][name])
 
 
-def _average_gradients(parameters: list[Any]) -> None:
+def _average_gradients(parameters: list[Any], is_last_step: bool) -> None:
     """Every replica must send the same shapes, so a parameter that was not used sends zeros."""
     import torch
 
@@ -102,8 +104,7 @@ def _average_gradients(parameters: list[Any]) -> None:
                 parameter.grad = torch.zeros_like(parameter)
         shards = [_torch.local_shard(each.grad) for each in parameters]
         for bucket in _buckets(shards):
-            flat = torch.cat([each.reshape(-1) for each in bucket])
-            mean = _recorded(operator.methodcaller("average", flat))
+            mean = _recorded(operator.methodcaller("average", bucket, is_last_step))
             for shard, part in zip(bucket, mean.split([s.numel() for s in bucket]), strict=True):
                 shard.copy_(part.view_as(shard))
 

@@ -37,6 +37,7 @@ class Place:
     store: Address
     """Where the members of a quorum find each other. It outlives them all."""
     group_store: Address
+    replicas: int
     min_replicas: int
     timeout: float
     supervisor: Any

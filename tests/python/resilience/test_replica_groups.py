@@ -126,6 +126,16 @@ def test_a_run_ends_when_one_replica_leaves_it_early(start):
     assert "when another had returned" in groups.events().get()[0].message
 
 
+def test_replicas_that_keep_their_quorum_follow_one_that_leaves_it(start):
+    groups = start()
+    groups.train.run(1).get(WAIT)
+    assert groups.go_back.run([0, 1], 4).get(WAIT) == dict.fromkeys([0, 1], [1, 2, 1, 2, 3])
+    assert groups.go_back.run([1], 8).get(WAIT) == dict.fromkeys([0, 1], [4, 5, 6, 7])
+    assert history(groups) == [] and check_weights(groups, [0, 1]) == 8
+    assert groups.train_unequally.run(11).get(WAIT) == {0: None}
+    assert "when another had returned" in groups.events().get()[0].message
+
+
 def test_kills_at_any_moment_leave_the_weights_right(start):
     """Kills also land in quorums, in the making of groups and in healing."""
     chance = random.Random(0)
