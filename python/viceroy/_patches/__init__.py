@@ -88,6 +88,9 @@ VERL = Patches(
     Feature("VERL's worker groups"),
     put="verl.utils.ray_utils:parallel_put(data_list, ...)",
     get="ray:get(object_refs, ..., timeout)",
+    wait="ray:wait(ray_waitables, ..., num_returns, timeout)",
+    place="verl.single_controller.ray.base:RayResourcePool.get_placement_groups(self, ...)",
+    check="verl.single_controller.ray.base:ResourcePoolManager._check_resource_available(self)",
 )
 
 # The debugger

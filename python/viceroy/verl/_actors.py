@@ -1,17 +1,22 @@
-"""The actor that holds one of VERL's workers.
+"""The actor that holds one of VERL's workers."""
 
-Each rank's arguments come in a message of their own, and then one call goes to all ranks. So that
-call fails as any does: with the rank where it began, though the others wait for that one."""
-
-import collections
+import contextlib
 import inspect
 import os
+import re
+import socket
 from typing import Any
 
 import torch
 
+from viceroy._collectives import network
 from viceroy.actor import Actor, concurrent_endpoint, context, endpoint
 from viceroy.verl._batches import packed
+
+type Arguments = dict[int | str, Any]
+"""By position or by name."""
+
+_ABOUT_OTHER_GPUS = re.compile(r"LOCAL_RANK|LOCAL_WORLD_SIZE|RAY_EXPERIMENTAL_NOSET_\w+")
 
 
 def _choose_gpu(index: int) -> None:
@@ -19,53 +24,76 @@ def _choose_gpu(index: int) -> None:
     if index >= (count := torch.cuda.device_count()):
         raise RuntimeError(
             f"this worker needs GPU {index}, and {os.uname().nodename} has {count}. Make the "
-            "resource pools smaller, give them other hosts, or pass use_gpu=False"
+            "resource pools smaller, give them other hosts, stop the groups of other pools, or "
+            "pass use_gpu=False"
         )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
 
 
+class Ports(Actor):
+    @endpoint
+    def find(self, ports: range) -> tuple[str, int]:
+        for port in ports:
+            with contextlib.suppress(OSError), socket.socket() as probe:
+                probe.bind(("", port))
+                return network.host_address(), port
+        raise RuntimeError(f"Could not find a free port in range {[ports.start, ports.stop]}")
+
+
 class _Holder(Actor):
     def __init__(
-        self, cls: type, args: Any, kwargs: Any, variables: dict[str, str], gpus: range | None
+        self, cls: type, args: Any, kwargs: Any, variables: dict[str, str], gpus: list[int] | None
     ) -> None:
-        for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"):  # A worker sees one GPU, its number 0.
-            os.environ.pop(name, None)
+        # A worker sees one GPU, its number 0. With Ray's variables, VERL would ask Ray for another.
+        for name in [*filter(_ABOUT_OTHER_GPUS.fullmatch, os.environ)]:
+            del os.environ[name]
         os.environ.update(variables)
         if gpus:
-            _choose_gpu(gpus[context().actor_instance.rank.rank % len(gpus)])
-        self._arguments: collections.deque[tuple[int, Any, Any]] = collections.deque()
+            _choose_gpu(gpus[context().actor_instance.rank.rank])
+        self._arguments: dict[int, list[Arguments]] = {}
         self.worker = cls(*args, **kwargs)
 
-    def _start(self, method: str, number: int) -> Any:
-        while self._arguments and self._arguments[0][0] < number:  # Their call was never sent.
-            self._arguments.popleft()
-        if not self._arguments or self._arguments[0][0] != number:
+    def _start(self, method: str, call: int, parts: int) -> Any:
+        given = self._arguments.pop(call, [])
+        if len(given) < parts:
             raise LookupError(f"the arguments of {method} did not arrive")
-        _, args, kwargs = self._arguments.popleft()
+        arguments = {key: value for part in given for key, value in part.items()}
+        kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        args = [arguments[index] for index in range(len(arguments) - len(kwargs))]
+        if method == "__ray_call__":
+            return args[0](self.worker, *args[1:], **kwargs)
         return getattr(self.worker, method)(*args, **kwargs)
 
 
 class Worker(_Holder):
     @endpoint
-    def give(self, number: int, args: Any, kwargs: Any) -> None:
-        self._arguments.append((number, args, kwargs))
+    def give(self, call: int, arguments: Arguments) -> None:
+        self._arguments.setdefault(call, []).append(arguments)
 
     @endpoint
-    def run(self, method: str, number: int) -> Any:
-        return packed(self._start(method, number))
+    def drop(self, call: int) -> None:
+        self._arguments.pop(call, None)
+
+    @endpoint
+    def run(self, method: str, call: int, parts: int) -> Any:
+        return packed(self._start(method, call, parts))
 
 
 class AsyncWorker(_Holder):
     """As under Ray, its calls interleave."""
 
     @endpoint
-    async def give(self, number: int, args: Any, kwargs: Any) -> None:
-        self._arguments.append((number, args, kwargs))
+    async def give(self, call: int, arguments: Arguments) -> None:
+        self._arguments.setdefault(call, []).append(arguments)
+
+    @endpoint
+    async def drop(self, call: int) -> None:
+        self._arguments.pop(call, None)
 
     @concurrent_endpoint
-    async def run(self, method: str, number: int) -> Any:
-        result = self._start(method, number)
+    async def run(self, method: str, call: int, parts: int) -> Any:
+        result = self._start(method, call, parts)
         return packed(await result if inspect.iscoroutine(result) else result)
 
 

@@ -3,9 +3,7 @@ and sends their calls."""
 
 import dataclasses
 import functools
-import itertools
-import threading
-import weakref
+import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,68 +11,17 @@ from typing import Any
 from verl.single_controller.ray import RayWorkerGroup
 
 from viceroy._runtime.core import ownership
-from viceroy.actor import ActorError, HostMesh, ProcMesh, this_host
+from viceroy.actor import HostMesh, ProcMesh, default_bootstrap_cmd
 from viceroy.spmd import setup_torch_elastic_env
-from viceroy.verl import _actors
-from viceroy.verl._batches import packed
-from viceroy.verl._references import Reference, dispatching
+from viceroy.verl import _actors, _pools
+from viceroy.verl._calls import call
+from viceroy.verl._references import Reference, dispatch
 
-type Arguments = tuple[Sequence[Any], dict[str, Any]]
-
-#: The hosts of each resource pool, and the GPUs that it has on each.
-_places: weakref.WeakKeyDictionary[Any, tuple[HostMesh, range]] = weakref.WeakKeyDictionary()
-_sending = threading.Lock()
-_numbers = itertools.count()
+_SET_BY_THE_GROUP = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
-def _place(pool: Any, hosts: HostMesh | None) -> tuple[HostMesh, range]:
-    """Groups of one pool share its GPUs. Another pool on the same hosts gets the next ones."""
-    if pool in _places and hosts is None:
-        return _places[pool]
-    hosts = (this_host() if hosts is None else hosts).flatten("hosts")
-    if len(hosts) != len(pool.store) or len(set(pool.store)) != 1:
-        raise ValueError(
-            f"a resource pool needs one host for each of its nodes, and as many workers on each: "
-            f"this one has {pool.store}, and `hosts` has {len(hosts)}"
-        )
-    numbers = set(hosts._ranks.ranks())
-    taken = {
-        gpu
-        for other, (theirs, gpus) in _places.items()
-        if other is not pool and other.use_gpu and numbers & {*theirs._ranks.ranks()}
-        for gpu in gpus
-    }
-    runs = (range(first, first + pool.store[0]) for first in itertools.count())
-    _places[pool] = hosts, next(each for each in runs if taken.isdisjoint(each))
-    return _places[pool]
-
-
-def _sendable(value: Any) -> Any:
-    return packed(value.get() if isinstance(value, Reference) else value)
-
-
-def _call(actors: Any, method: str, each: Sequence[Arguments]) -> list[Reference]:
-    ready = [
-        ([_sendable(x) for x in args], {name: _sendable(x) for name, x in kwargs.items()})
-        for args, kwargs in each
-    ]
-    with _sending:
-        number = next(_numbers)
-        given = [
-            actors.slice(ranks=rank).give.call_one(number, *arguments)
-            for rank, arguments in enumerate(ready)
-        ]
-        results = actors.run.call(method, number)
-
-    def fetch(rank: int, timeout: float | None) -> Any:
-        try:
-            return results.get(timeout).get(rank)
-        except ActorError as error:
-            for failed in error.ranks:
-                given[failed].get()  # If they did not unpickle, that is the cause.
-            raise
-
-    return [Reference(functools.partial(fetch, rank)) for rank in range(len(ready))]
+def _arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> _actors.Arguments:
+    return dict([*enumerate(args), *kwargs.items()])
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,10 +32,10 @@ class _Handle:
     _rank: int
 
     def __getattr__(self, method: str) -> Any:
-        if method.startswith("__"):
+        if method.startswith("__") and method != "__ray_call__":
             raise AttributeError(method)
         one = self._actors.slice(ranks=slice(self._rank, self._rank + 1))
-        return SimpleNamespace(remote=lambda *a, **k: _call(one, method, [(a, k)])[0])
+        return SimpleNamespace(remote=lambda *a, **k: call(one, method, [_arguments(a, k)])[0])
 
     def __deepcopy__(self, memo: Any) -> "_Handle":
         return self
@@ -97,8 +44,8 @@ class _Handle:
 class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     """Takes the arguments of `RayWorkerGroup`, and needs no Ray cluster.
 
-    `hosts` has one host for each node of the pool. By default they are those that an earlier group
-    of the pool had, or else this one. `name_prefix` names the mesh."""
+    `hosts` has one host for each node of the pool, or one for all. By default they are those that
+    an earlier group of the pool had, or else this one. `name_prefix` names the mesh."""
 
     _workers: list[_Handle]
     _master_addr: str | None
@@ -107,6 +54,7 @@ class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     def __init__(self, *args: Any, hosts: HostMesh | None = None, **kwargs: Any) -> None:
         self._hosts = hosts
         self._name = kwargs.get("name_prefix") or "workers"
+        self._asked_master = [kwargs.get(f"master_{x}") for x in ("addr", "port", "port_range")]
         super().__init__(*args, **kwargs)
 
     @property
@@ -125,19 +73,26 @@ class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
     ) -> None:
         if options["detached"]:
             raise ValueError("workers cannot be detached: they end with their controller")
-        hosts, gpus = _place(resource_pool, self._hosts)
+        variables = {"WG_PREFIX": self.name_prefix, "WG_BACKEND": "ray"}
+        variables["RAY_LOCAL_WORLD_SIZE"] = str(max(resource_pool.store, default=0))
+        if protected := (_SET_BY_THE_GROUP | {*variables}) & {*(worker_env or {})}:
+            raise ValueError(f"Cannot override protected system env: {protected}")
+        # Libraries read these as they are imported. Ray too gives each worker one thread.
+        early = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"), **(worker_env or {})}
+        procs, ranks, gpus = _pools.spawn(
+            resource_pool,
+            self._hosts,
+            self.use_gpu,
+            name=f"{self._name}_procs",
+            bootstrap_command=default_bootstrap_cmd().with_env(early),
+        )
         self.resource_pool, self._world_size = resource_pool, resource_pool.world_size
-        procs = hosts.spawn_procs({"gpus": len(gpus)}, name=f"{self._name}_procs")
         made = ray_cls_with_init
         cls = getattr(made.cls, "__ray_actor_class__", made.cls)
-        variables = {"WG_PREFIX": self.name_prefix, "WG_BACKEND": "ray"}
-        variables |= {"RAY_LOCAL_WORLD_SIZE": str(len(gpus)), **(worker_env or {})}
         try:
-            setup_torch_elastic_env(procs, self._master_addr, self._master_port)
-            actors = procs.flatten("ranks").spawn(
-                self._name,
-                _actors.class_for(cls),
-                *(cls, made.args, made.kwargs, variables, gpus if self.use_gpu else None),
+            setup_torch_elastic_env(ranks, *self._master(ranks))
+            actors = ranks.spawn(
+                self._name, _actors.class_for(cls), cls, made.args, made.kwargs, variables, gpus
             )
             actors.initialized.get()
         except BaseException:
@@ -147,6 +102,16 @@ class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
         self._worker_names = [f"{self._name}:{rank}" for rank in range(len(actors))]
         self._master_addr, self._master_port = self._workers[0].get_master_addr_port.remote().get()
 
+    _init_with_subresource_pool = _init_with_resource_pool
+
+    def _master(self, ranks: ProcMesh) -> tuple[Any, Any]:
+        address, port, ports = self._asked_master
+        if ports and address is None and port is None:
+            finder = ranks.slice(ranks=0).spawn(f"{self._name}_ports", _actors.Ports)
+            address, port = finder.find.call_one(range(*ports)).get()
+            finder.stop().get()
+        return address, port
+
     def _is_worker_alive(self, worker: _Handle) -> bool:
         ownership.catch_up()
         owned = ownership.owned.get(worker._actors._target.id)
@@ -154,13 +119,14 @@ class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
 
     def _bind_worker_method(self, user_defined_cls: Any, func_generator: Callable[..., Any]) -> Any:
         def bind(*args: Any, dispatch_fn: Any, **kwargs: Any) -> Any:
-            return func_generator(*args, dispatch_fn=dispatching()(dispatch_fn), **kwargs)
+            ours = functools.partial(dispatch, dispatch_fn)
+            return func_generator(*args, dispatch_fn=ours, **kwargs)
 
         return super()._bind_worker_method(user_defined_cls, bind)
 
     def execute_all_async(self, method_name: str, *args: Any, **kwargs: Any) -> list[Reference]:
         size, given = self.world_size, (*args, *kwargs.values())
-        each: list[Arguments] = [(args, kwargs)] * size
+        each: list[tuple[Sequence[Any], dict[str, Any]]] = [(args, kwargs)] * size
         if all(isinstance(value, list) and len(value) == size for value in given):
             each = [
                 ([x[rank] for x in args], {name: x[rank] for name, x in kwargs.items()})
@@ -170,4 +136,4 @@ class WorkerGroup(RayWorkerGroup):  # type: ignore[misc]
             name = f"{self.sub_cls_name}_fwmn_{method_name}"
             each = [([name, *own], keywords) for own, keywords in each]
             method_name = self.fused_worker_execute_fn_name
-        return _call(self.actors, method_name, each)
+        return call(self.actors, method_name, [_arguments(*own) for own in each])

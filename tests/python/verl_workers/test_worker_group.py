@@ -13,12 +13,13 @@ sys.path.insert(0, str(Path(__file__).parent))
 import ray
 import workers
 from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+from verl.single_controller.ray.base import ResourcePoolManager, split_resource_pool
 
 from viceroy import debug, replay
 from viceroy.actor import ActorError, SupervisionError, hosts_from_config
-from viceroy.verl import WorkerGroup, _group
+from viceroy.verl import WorkerGroup, _pools
 
-PROGRAMS = [workers.every_mode, workers.colocated, workers.interleaved]
+PROGRAMS = [workers.every_mode, workers.colocated, workers.interleaved, workers.split_and_merged]
 
 
 @pytest.fixture
@@ -34,9 +35,10 @@ def test_results_equal_those_of_its_ray_group(make, monkeypatch):
     ours = [program(make) for program in PROGRAMS]
     assert not ray.is_initialized()
     assert ours[0]["all to all"] == [15, 15] and ours[0]["dp"] == [12, 24]
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    for name in ("USAGE_STATS_ENABLED", "enable_worker_prestart", "prestart_worker_first_driver"):
+        monkeypatch.setenv(f"RAY_{name}", "0")
     monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parent}:{os.environ['PYTHONPATH']}")
-    with ray.init("local", num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1"):
+    with ray.init("local", num_cpus=13, include_dashboard=False, _node_ip_address="127.0.0.1"):
         assert ours == [program(RayWorkerGroup) for program in PROGRAMS]
 
 
@@ -52,6 +54,9 @@ def test_a_worker_is_stopped_named_and_replayed(make):
     stopped.resume()
     assert len(later.get()) == 4
 
+    with pytest.raises(ActorError, match="On rank 1: TypeError"):  # Its error is passed on.
+        group.own(group.note([[], 1]), plus=[0, 0])
+    assert group.execute_all_sync("__ray_call__", lambda self: self.rank) == [0, 1]
     assert group.total([1, 1]) == [20, 20]
     with pytest.raises(ActorError, match="On rank 1: ZeroDivisionError") as failure:
         group.total([1, 0])  # Rank 0 waits for it in a collective.
@@ -60,7 +65,9 @@ def test_a_worker_is_stopped_named_and_replayed(make):
 
 
 def test_a_dead_worker_fails_the_call(make, faults):
-    group = make(RayResourcePool([1, 1], False), workers.scaler(2), hosts=hosts_from_config("two"))
+    options = {"hosts": hosts_from_config("two"), "master_port_range": [23450, 23500]}
+    group = make(RayResourcePool([1, 1], False), workers.scaler(2), **options)
+    assert int(group.master_port) in range(23450, 23500)
     assert group.total([1, 2]) == [15, 15]
     os.kill(group.execute_func_rank_zero(os.getpid), signal.SIGKILL)
     with pytest.raises(SupervisionError, match="SIGKILL"):
@@ -68,14 +75,36 @@ def test_a_dead_worker_fails_the_call(make, faults):
     assert [group._is_worker_alive(each) for each in group.workers] == [False, True]
 
 
-def test_pools_on_one_host_get_gpus_of_their_own():
-    pools = [RayResourcePool([count]) for count in (2, 3)]
-    places = [_group._place(pool, None)[1] for pool in (*pools, pools[0])]
-    assert places == [range(2), range(2, 5), range(2)]
+def test_pools_get_hosts_and_gpus_of_their_own():
+    def place(pool, hosts=None):
+        procs, ranks, gpus = _pools.spawn(pool, hosts, True, bootstrap=int)
+        spawned.append(procs)
+        spans = ranks._target.route.select(ranks._ranks).spans()
+        return [end - begin for _, begin, end in spans], gpus
+
+    spawned = []
+    manager = ResourcePoolManager({"a": [2], "b": [1, 2]}, {0: "a", 1: "b"})
+    manager.create_resource_pool()
+    first, second = map(manager.get_resource_pool, (0, 1))
+    assert [place(pool)[1] for pool in (first, second, first)] == [[0, 1], [2, 3, 4], [0, 1]]
+    assert [place(part)[1] for part in split_resource_pool(second, [2, 1])] == [[2, 3], [4]]
+
+    hosts, wide = hosts_from_config("two"), RayResourcePool([2, 2])
+    head, tail = split_resource_pool(wide, [1, 3])
+    assert [place(tail, hosts), place(head)] == [([1, 2], [1, 0, 1]), ([1], [0])]
+    with pytest.raises(ValueError, match="has workers on other hosts"):
+        place(first, hosts.slice(hosts=0))
+    while spawned:
+        spawned.pop().stop().get()
+    assert place(RayResourcePool([1]))[1] == [0]  # Stopped groups hold none.
+    spawned.pop().stop().get()
+    assert not ray.is_initialized()
 
 
 def test_bad_input_gets_its_cause(make, faults):
-    with pytest.raises(ValueError, match=r"this one has \[2, 2\], and `hosts` has 1"):
-        make(RayResourcePool([2, 2], False), workers.scaler(2))
+    with pytest.raises(ValueError, match=r"this one has \[2\], and `hosts` has 2"):
+        make(workers.pool(), workers.scaler(2), hosts=hosts_from_config("two"))
+    with pytest.raises(ValueError, match="Cannot override protected system env: {'RANK'}"):
+        make(workers.pool(), workers.scaler(2), worker_env={"RANK": "0"})
     with pytest.raises(SupervisionError, match=r"needs GPU \d+, and .* use_gpu=False"):
-        make(RayResourcePool([9]), workers.scaler(2))
+        make(RayResourcePool([1]), workers.scaler(2))

@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import tempfile
+import time
 
 import numpy
+import pytest
 import ray
 import torch
 import torch.distributed as dist
 from verl import DataProto
+from verl.protocol import DataProtoFuture
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import (
     Dispatch,
@@ -19,6 +23,8 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool
 from verl.single_controller.ray.base import (
     create_colocated_worker_cls,
     create_colocated_worker_cls_fused,
+    merge_resource_pool,
+    split_resource_pool,
 )
 
 
@@ -29,7 +35,7 @@ def with_halves(group, *args, **kwargs):
 class Scaler(Worker):
     def __init__(self, factor):
         super().__init__()
-        self.factor = factor
+        self.factor, self.notes = factor, []
         self._register_dispatch_collect_info("pair", 0, is_collect=self.rank == 1)
 
     def _scaled(self, data):
@@ -39,7 +45,7 @@ class Scaler(Worker):
     @register(Dispatch.ONE_TO_ALL)
     def place(self, word):
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "RAY_LOCAL_WORLD_SIZE", "COLOUR")
-        return word, self.factor, [os.environ.get(name) for name in names]
+        return word, self.factor, [os.environ.get(name) for name in names], torch.get_num_threads()
 
     @register(Dispatch.ALL_TO_ALL)
     def total(self, number):
@@ -72,6 +78,17 @@ class Scaler(Worker):
     @register(Dispatch.ONE_TO_ALL, blocking=False)
     def rank_later(self):
         return self.rank
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def hold_rank_one(self, path):
+        while self.rank == 1 and not os.path.exists(path):
+            time.sleep(0.01)
+        return DataProto.from_dict({"x": torch.tensor([[self.rank + 1.0]])})
+
+    @register(Dispatch.DP_COMPUTE, blocking=False)
+    def note(self, *items):
+        self.notes += [each if isinstance(each, list) else len(each) for each in items]
+        return self.notes
 
     @register(Dispatch.DP_COMPUTE_METRIC)
     def measure(self, data):
@@ -142,7 +159,39 @@ def every_mode(make):
         "references": ray.get(group.rank_later(), timeout=60),
         "as arguments": group.own(group.rank_later(), plus=[0, 0]),
         "a handle": ray.get(group.workers[1].own.remote(1, 1)),
+        "a function": ray.get(group.workers[1].__ray_call__.remote(lambda self: self.rank)),
+        "in a list": group.execute_func_rank_zero(lambda x: ray.get(x), group.rank_later()),
+        "a copy": ray.cloudpickle.loads(ray.cloudpickle.dumps(group)).own([1, 2], plus=[0, 0]),
+        "overlapped": overlapped(group),
     }
+
+
+def overlapped(group):
+    """Rank 1 goes on only at the end, so a call that waited for it would never return."""
+    with tempfile.TemporaryDirectory() as folder:
+        held = group.hold_rank_one(f"{folder}/go")
+        seen = [[len(each) for each in ray.wait(held)], ray.get(held[0]).batch["x"].item()]
+        changed = ["as it was sent"]
+        group.note(held[::-1], [changed, changed])
+        changed.clear()
+        last = group.note([["second"], ["second"]])
+        chained = group.scale_later(DataProtoFuture.concat(held))
+        with pytest.raises(ray.exceptions.GetTimeoutError):
+            ray.get(last[0], timeout=0.05)
+        seen.append(ray.wait(last, timeout=0)[0])
+        open(f"{folder}/go", "w").close()
+
+        async def awaited():
+            return await asyncio.gather(*last)
+
+        return seen, asyncio.run(awaited()), chained.get().batch["x"].tolist()
+
+
+def split_and_merged(make):
+    parts = split_resource_pool(RayResourcePool([3], use_gpu=False, max_colocate_count=1), [1, 2])
+    merged = merge_resource_pool(*(RayResourcePool([1], False, None, 1) for _ in range(2)))
+    groups = [make(each, scaler(2)) for each in (parts[1], merged)]
+    return [(group.place("part"), group.total([1, 2])) for group in groups]
 
 
 def colocated(make):
