@@ -167,9 +167,11 @@ json AgentServer::join(const json& question) {
   if (agent_) {
     const Cluster& cluster = agent_->cluster();
     const bool same = cluster.membership().session == membership.session;
-    if (same && agent_->has_procs())
+    // A controller that was cut off has given those procs up, and asks as another would.
+    const bool is_silent = cluster.controller_silence() >= takeover_after;
+    if (same && !is_silent && agent_->has_procs())
       return {{"refusal", "it is attached already, and has procs; use that mesh, or stop them"}};
-    if (same || cluster.controller_silence() >= takeover_after)
+    if (same || is_silent)
       agent_->stop(same ? "it was attached again" : "another controller has taken it");
     return {{"later", "its agent is serving another controller, on " + controller_}};
   }

@@ -108,7 +108,8 @@ def test_a_hosts_own_folder_of_that_path_is_left_alone(sshd, hosts, monkeypatch)
 def test_a_controller_reaches_hosts_through_a_gateway(sshd, network, run_script):
     """The agent listens on the loopback interface of a machine that only ssh reaches."""
     source = """
-        import os, sys
+        import os, subprocess, sys
+        from viceroy._runtime.machine import gateway
         from viceroy.actor import Actor, attach, attach_to_workers, endpoint
 
         class Probe(Actor):
@@ -119,8 +120,11 @@ def test_a_controller_reaches_hosts_through_a_gateway(sshd, network, run_script)
         attach(sys.argv[1], ssh_args=sys.argv[3:])
         for _ in range(2):  # As when a cell is run again.
             hosts = attach_to_workers(ca="trust_all_connections", workers=[sys.argv[2]])
-        far = hosts.spawn_procs().spawn("probes", Probe).network.call_one().get()
-        print(far != os.readlink("/proc/self/ns/net"))
+        probe = hosts.spawn_procs().spawn("probes", Probe).network
+        far = probe.call_one().get()
+        ((_, tunnel),) = gateway._tunnels.values()
+        os.kill(int(subprocess.check_output(["pgrep", "-xP", str(tunnel.pid), "ssh"])), 9)
+        print(probe.call_one().get() == far != os.readlink("/proc/self/ns/net"))
     """
     host = network.add_host()
     sshd.serve(host.ipv4, host.prefix)
@@ -131,4 +135,4 @@ def test_a_controller_reaches_hosts_through_a_gateway(sshd, network, run_script)
     until(lambda: not list(folders.base().glob("ssh-*")), "the tunnel to end")
     refused = run_script(source, "ssh://refusing", "a:1", *sshd.arguments).stderr
     assert "cannot log in to the gateway ssh://refusing" in refused and "refused" in refused
-    assert "is not a gateway" in run_script(source, "tcp://a:1", "a:1").stderr
+    assert "is not a gateway" in run_script(source, "ssh://-F", "a:1").stderr

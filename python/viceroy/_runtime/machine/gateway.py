@@ -19,12 +19,19 @@ _OPTIONS = (
     "ServerAliveInterval=15",
     "ControlPath=none",
 )
-# ssh ends, and its sockets go, when this process does and so closes the shell's input.
+# ssh makes its sockets once it has logged in. If it then loses its connection, it gets three tries
+# to log in again. All ends when this process does and so closes the input of the shell, which leads
+# a process group.
 _UNTIL_INPUT_ENDS = """
-exec 3<&0
-ssh "$@" </dev/null & ssh=$!
-{ read _ <&3; kill $ssh; } >/dev/null 2>&1 &
-wait $ssh; rm -rf "$0"
+exec 3<&0 </dev/null
+trap 'rm -rf "$0"; kill 0' EXIT
+trap exit TERM
+{ read _ <&3; kill 0; } &
+tries=1
+while [ $((tries -= 1)) -ge 0 ]; do
+  ssh "$@" & wait $!
+  if rm "$0"/* 2>/dev/null; then tries=3; elif [ $tries -gt 0 ]; then sleep 0.5; fi
+done
 """
 
 _login: list[str] = []
@@ -32,7 +39,7 @@ _tunnels: dict[str, tuple[str, subprocess.Popen[bytes]]] = {}  # By the agent's 
 
 
 def choose(address: str, ssh_args: Sequence[str]) -> None:
-    if not re.fullmatch(r"ssh://[^\s/]+/?", str(address)):
+    if not re.fullmatch(r"ssh://[^\s/-][^\s/]*/?", str(address)):
         raise ValueError(
             f"{address!r} is not a gateway: write ssh://HOST or ssh://USER@HOST:PORT. Agents that "
             "this machine can reach need none, since a controller only dials out"
