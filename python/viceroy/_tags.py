@@ -62,9 +62,6 @@ _HOMES = {
     "viceroy.actor._proc_mesh": "viceroy._meshes.proc_mesh",
     "viceroy.actor._superseded": "viceroy._meshes.replaced",
     "viceroy.actor._transport:ChannelTransport": "viceroy._monarch.inert_types:ChannelTransport",
-    "viceroy.actor._transport:start_worker_loop_forever": (
-        "viceroy._monarch.refusals:start_worker_loop_forever"
-    ),
     "viceroy.actor._value_mesh": "viceroy._meshes.value_mesh",
     "viceroy.collectives.meeting": "viceroy._collectives.store",
     "viceroy.debug.breakpoints": "viceroy._debugger.session.breakpoints",

@@ -217,8 +217,10 @@ def test_a_command_runs_on_the_chosen_ranks(hosts, tmp_path):
     one = {"output_dir": str(tmp_path / "one"), "rank": 3, "per_host": {"gpus": 2}}
     assert exec_command(hosts, ["sh", "-c", "kill -9 $$"], **one).get() == 137
     assert sorted(os.listdir(tmp_path / "one")) == ["stderr.txt", "stdout.txt"]
-    with pytest.raises(ActorError, match="no-such-program"):
-        exec_command(hosts, ["no-such-program"], point={"hosts": 1}).get()
+    assert exec_command(hosts, ["no-such-program"], **one).get() == 127
+    assert (tmp_path / "one/stderr.txt").read_text().startswith("no-such-program: No such file")
+    with pytest.raises(ActorError, match="no-such-folder"):
+        exec_command(hosts, ["true"], workdir="no-such-folder", point={"hosts": 1}).get()
 
 
 def test_a_shell_has_a_terminal_of_its_own(tmp_path):

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import difflib
-import threading
+import functools
+import time
 from typing import Any
 
 from viceroy import config
@@ -12,11 +13,11 @@ from viceroy._meshes.endpoint import Callee, Endpoint, NotAnEndpoint
 from viceroy._meshes.interface import Interface, Method
 from viceroy._meshes.mesh import Mesh
 from viceroy._runtime.code import modules
-from viceroy._runtime.core import connection, hooks, instance, ownership, services
+from viceroy._runtime.core import hooks, instance, ownership, services
 from viceroy._runtime.core.future import Future, Steps, ready
 from viceroy._runtime.core.instance import Description
 from viceroy._runtime.core.targets import Target
-from viceroy._runtime.core.waiting import Gathered, Source
+from viceroy._runtime.core.waiting import Complete, Gathered, Source
 from viceroy._runtime.messages import pickling, wire
 
 
@@ -83,15 +84,12 @@ class ActorMesh[T](Mesh):
         return Future._of(self._stopped(target, ownership.begin_stop(target, reason), reason))
 
     def _stopped(self, target: Target, sources: list[Source], reason: str) -> Steps[None]:
-        timer = threading.Timer(config.seconds("stop_timeout"), _tell_to_give_up, (target, reason))
-        timer.name, timer.daemon = "viceroy-timer", True
-        timer.start()
-        try:
-            for source in sources:
-                source.describe = Callee(self, "stop").describe
-                yield source
-        finally:
-            timer.cancel()
+        deadline = time.monotonic() + config.seconds("stop_timeout")
+        for source in sources:
+            source.describe = Callee(self, "stop").describe
+            if isinstance(source, Complete):
+                source.reminder = deadline, functools.partial(_tell_to_give_up, target, reason)
+            yield source
         ownership.end_stop(target)
 
     @property
@@ -137,7 +135,6 @@ _RESERVED = {name for name in dir(ActorMesh) if not name.startswith("_")} - {"re
 
 
 def _tell_to_give_up(target: Target, reason: str) -> None:
-    connection.never_start_on_this_thread()
     with contextlib.suppress(ConnectionError):
         services.tell(target, _give_up_constructor, target.id, reason, lane="stops")
 

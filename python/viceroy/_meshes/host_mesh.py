@@ -67,7 +67,9 @@ class HostMesh(Mesh):
         if name is not None and not isinstance(name, str):
             raise TypeError(f"the name of a proc mesh is a string, not {name!r}")
         if proc_bind is not None and len(proc_bind) != count:
-            raise ValueError(f"proc_bind has {len(proc_bind)} entries for {count} procs per host")
+            raise ValueError(
+                f"proc_bind length ({len(proc_bind)}) must equal procs_per_host ({count})"
+            )
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function, not {bootstrap!r}")
         if (own := connection.active()) and own.dismissed_hosts & {*self._ranks.ranks()}:

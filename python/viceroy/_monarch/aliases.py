@@ -18,14 +18,17 @@ _SAME_MODULE = {
 }
 _SOURCE = "monarch._src.actor"
 _RUST = "monarch._rust_bindings.monarch_hyperactor"
-# Each lists a public module of ours, all of whose names it has, and then further names.
+# Each lists a public module of ours, all of whose names it has, and then further names, each
+# as MODULE:NAME, with Monarch's name after it if that is another.
 _ACTOR_VIEW = (
     "viceroy.actor",
     "viceroy._meshes.actor_mesh:ActorMesh",
     "viceroy._meshes.mesh:Shape",
+    "viceroy._meshes.mesh:Mesh:MeshTrait",
     "viceroy._meshes.mock:patch_actor",
     "viceroy._monarch.inert_types:AddrType",
     "viceroy._native.shape:Slice",
+    "viceroy._native.shape:Slice:NDSlice",
     "viceroy._runtime.messages.endpoints:EndpointProperty",
     "viceroy.actor._telemetry:TracingForwarder",
 )
@@ -45,7 +48,6 @@ _VIEWS: dict[str, tuple[str, ...]] = dict.fromkeys(
         *(f"{_SOURCE}.{name}" for name in ("host_mesh", "proc_mesh", "shape", "telemetry", "mock")),
         *(f"{_RUST}.{name}" for name in ("channel", "host_mesh", "shape", "supervision")),
         "monarch.actor.concurrent",
-        "monarch.tools.network",
     ],
     _ACTOR_VIEW,
 )
@@ -57,6 +59,12 @@ _VIEWS |= dict.fromkeys(
     ],
     _JOB_VIEW,
 )
+_VIEWS["monarch.tools.network"] = (
+    *_ACTOR_VIEW,
+    "viceroy._monarch.addressing:get_ipaddr",
+    "viceroy._monarch.addressing:get_sockaddr",
+)
+_VIEWS[f"{_RUST}.config"] = ("viceroy.config",)
 _VIEWS["monarch.fetch"] = ("viceroy.tensor",)
 _VIEWS |= dict.fromkeys(
     ["monarch.tools.commands", "monarch.tools.mesh_spec"],
@@ -92,9 +100,12 @@ class _Finder:
         elif name in _VIEWS:
             public, *further = _VIEWS[name]
             exported = (f"{public}:{each}" for each in importlib.import_module(public).__all__)
-            for home, each in (path.split(":") for path in (*exported, *further)):
-                vars(module)[each] = getattr(importlib.import_module(home), each)
+            for home, *names in (path.split(":") for path in (*exported, *further)):
+                vars(module)[names[-1]] = getattr(importlib.import_module(home), names[0])
             vars(module)["__getattr__"] = lambda attribute: lacking(name, attribute)
+            for inner in _VIEWS:  # Programs reach these as attributes, with no import.
+                if inner.rpartition(".")[0] == name:
+                    importlib.import_module(inner)
 
 
 def lacking(module: str, name: str) -> None:

@@ -11,14 +11,6 @@ def check_trust(private_key: Any, ca: Any) -> None:
         )
 
 
-def start_worker_loop_forever(*, private_key: Any = None, ca: Any, address: str) -> NoReturn:
-    """Not supported: use `run_worker_loop_until_shutdown`."""
-    raise NotImplementedError(
-        "Viceroy does not have start_worker_loop_forever: call run_worker_loop_until_shutdown on a "
-        "thread"
-    )
-
-
 def serve(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
         "Viceroy does not have monarch.job.spmd.serve, which launches through TorchX. Run a "

@@ -11,12 +11,12 @@ from viceroy._meshes.proc_mesh import ProcMesh, this_proc
 from viceroy._meshes.value_mesh import ValueMesh
 from viceroy._monarch import aliases as _alias
 from viceroy._monarch.inert_types import ChannelTransport
-from viceroy._monarch.refusals import start_worker_loop_forever
 from viceroy._runtime.core import connection as _connection
 from viceroy._runtime.core import supervision as _supervision
 from viceroy._runtime.core.channel import Channel, Port, PortReceiver
 from viceroy._runtime.core.coroutines import returns_future
 from viceroy._runtime.core.future import Future
+from viceroy._runtime.core.future import ready as _ready
 from viceroy._runtime.core.instance import Context, Instance, context
 from viceroy._runtime.core.supervision import MeshFailure, unhandled_fault_hook
 from viceroy._runtime.messages.coordinates import Extent, Point
@@ -32,6 +32,7 @@ from viceroy.actor._transport import (
     enable_transport,
     run_worker_loop_forever,
     run_worker_loop_until_shutdown,
+    start_worker_loop_forever,
 )
 
 __all__ = [
@@ -101,11 +102,17 @@ def current_actor_name() -> str:
     return str(context().actor_instance.actor_id)
 
 
-def shutdown_context(host_timeout: Any = None) -> Future[None]:
-    """Once waited for, stops every mesh and the agent. It also happens at exit.
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
+    """Stops every mesh and the agent, waited for or not. It also happens at exit.
 
-    `host_timeout` is Monarch's, and unused: the setting `stop_timeout` bounds the wait."""
-    return Future(None, lambda _: _connection.shut_down())
+    `host_timeout` is Monarch's, and only checked: the setting `stop_timeout` bounds the wait."""
+    if host_timeout is not None and not 0 <= host_timeout < 2**64:
+        raise ValueError(
+            "host_timeout must be finite, non-negative and less than 2**64 seconds, not "
+            f"{host_timeout}"
+        )
+    _connection.shut_down()
+    return _ready(None)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,11 @@
 """Monarch's names for reaching other machines."""
 
+import asyncio
 import collections
+import concurrent.futures
+import subprocess
+import threading
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -10,6 +15,7 @@ from viceroy._monarch.inert_types import ChannelTransport
 from viceroy._monarch.refusals import check_trust
 from viceroy._runtime.core import connection, hosts
 from viceroy._runtime.core.future import Future
+from viceroy._runtime.core.waiting import Source
 from viceroy._runtime.machine import addresses, agent_process, cluster_key, gateway
 
 
@@ -28,8 +34,18 @@ def enable_transport(transport: ChannelTransport | str) -> None:
 
 
 def attach(addr: str, *, ssh_args: Sequence[str] = ()) -> None:
-    """Has hosts that are attached from now on be reached through `ssh://[USER@]HOST[:PORT]`."""
-    gateway.choose(addr, ssh_args)
+    """Has hosts that are attached from now on be reached through `ssh://[USER@]HOST[:PORT]`.
+
+    Monarch's takes a worker's address, so that workers need not reach the controller. Here they
+    never need to, so that form only warns."""
+    if not str(addr).startswith(("tcp://", "ipc://")):
+        gateway.choose(addr, ssh_args)
+        return
+    warnings.warn(
+        f"Viceroy connects to each worker itself, and not through {addresses.to_dial(addr)}. If "
+        'this machine cannot reach them all, use attach("ssh://HOST") with a host that can',
+        stacklevel=2,
+    )
 
 
 def attach_to_workers(
@@ -63,5 +79,39 @@ def run_worker_loop_until_shutdown(*, private_key: Any = None, ca: Any, address:
     """Runs this host's agent as a child, and returns when a controller shuts it down."""
     check_trust(private_key, ca)
     with agent_process.start_child(address, cluster_key.read()) as agent:
-        if agent.wait() != 0:
-            raise RuntimeError(f"the agent at {address} failed, with the message above")
+        _check_exit(agent.wait(), address)
+
+
+def start_worker_loop_forever(*, private_key: Any = None, ca: Any, address: str) -> Future[None]:
+    """Starts this host's agent as a child, which serves until a controller shuts it down or this
+    process ends. The future is done when it has ended."""
+    check_trust(private_key, ca)
+    end = _End(agent_process.start_child(address, cluster_key.read()))
+    return Future(end, lambda _: _check_exit(end.status.result(), address))
+
+
+def _check_exit(status: int, address: str) -> None:
+    if status != 0:
+        raise RuntimeError(f"the agent at {address} failed, with the message above")
+
+
+class _End(Source):
+    """That of a child. Its thread keeps the child's input open, whoever holds the future."""
+
+    observed = False
+
+    def __init__(self, child: subprocess.Popen[Any]) -> None:
+        self.status = concurrent.futures.Future[int]()
+        self.status.set_running_or_notify_cancel()
+        threading.Thread(None, self._reap, "viceroy-worker-loop", [child], daemon=True).start()
+
+    def _reap(self, child: subprocess.Popen[Any]) -> None:
+        with child:
+            self.status.set_result(child.wait())
+
+    def wait(self, timeout: float | None, mailbox: Any) -> list[Any] | None:
+        return [] if concurrent.futures.wait([self.status], timeout).done else None
+
+    async def wait_async(self, mailbox: Any) -> list[Any]:
+        await asyncio.wrap_future(self.status)
+        return []

@@ -10,6 +10,7 @@ from viceroy._jobs.job import (
     job_load,
     job_loads,
 )
+from viceroy._monarch import addressing as _addressing
 from viceroy._monarch import aliases as _alias
 from viceroy._monarch.inert_types import MeshAdminConfig, TelemetryConfig
 from viceroy._workspace import Workspace
@@ -49,4 +50,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name.startswith("_") or name in ("kubernetes", "spmd"):  # Then it is tried as a module.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if "service_proc" in name.lower() and hasattr(_addressing, name):
+        return getattr(_addressing, name)
     return _alias.lacking(__name__, name)

@@ -41,9 +41,17 @@ class _Runner(Actor):
                     files.enter_context(open(folder / name, "wb"))
                     for name in ("stdout.txt", "stderr.txt")
                 )
-            done = subprocess.run(
-                command, env=os.environ | env, cwd=workdir, stdout=stdout, stderr=stderr
-            )
+            try:
+                done = subprocess.run(
+                    command, env=os.environ | env, cwd=workdir, stdout=stdout, stderr=stderr
+                )
+            except OSError as error:
+                if error.filename != command[0]:
+                    raise
+                # As in Monarch, a program that cannot be run gets a shell's message and status.
+                message = f"{command[0]}: {error.strerror}\n"
+                os.write(stderr.fileno() if stderr else 2, os.fsencode(message))
+                return 127 if isinstance(error, FileNotFoundError) else 126
         return _shell_status(done.returncode)
 
 

@@ -151,7 +151,7 @@ def test_what_viceroy_lacks_says_so(run_script):
         "from monarch import Simulator",
         "monarch.grad_generator",
         "from monarch.actor import something_new",
-        "monarch.actor.start_worker_loop_forever(ca=None, address='')",
+        "from monarch.job.spmd import serve; serve()",
     ]
     done = run_script(f"""
     import monarch.actor, monarch.spmd

@@ -71,3 +71,32 @@ def test_a_script_may_kill_its_agents_when_its_work_is_done(run_script):
         agent.kill()
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_attach_with_a_workers_address_and_an_unawaited_shutdown(run_script, tmp_path):
+    done = run_script(f"""
+    import asyncio, os
+    from monarch.actor import *
+
+    class Probe(Actor):
+        @endpoint
+        def pid(self):
+            return os.getpid()
+
+    options = dict(ca="trust_all_connections")
+    loop = start_worker_loop_forever(**options, address="ipc://{tmp_path}/worker")
+    attach("ipc://{tmp_path}/worker")
+    hosts = attach_to_workers(**options, workers=["ipc://{tmp_path}/worker"])
+
+    async def main():
+        await hosts.initialized
+        await hosts.shutdown()
+        print(await loop)
+
+    asyncio.run(main())
+    pid = this_host().spawn_procs().spawn("probe", Probe).pid.call_one().get()
+    shutdown_context()
+    print(os.path.exists(f"/proc/{{pid}}"))
+    """)
+    assert (done.returncode, done.stdout.splitlines()[-2:]) == (0, ["None", "False"]), done.stderr
+    assert 'use attach("ssh://HOST")' in done.stderr

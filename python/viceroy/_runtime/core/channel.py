@@ -76,20 +76,25 @@ def raised_as_is(failure: RemoteFailure) -> BaseException | None:
 class PortReceiver[R]:
     """The receiving end of a channel. It stays in the process that opened it."""
 
-    def __init__(self, source: Source, ranked: bool = False) -> None:
+    def __init__(self, source: Source, ranked: bool = False, once: bool = False) -> None:
         self._source = source
         self._ranked = ranked
+        self._once = once
+        self._used = False
 
     def recv(self) -> Future[R]:
         """The next value. It is taken only when the future is waited for."""
+        if self._once and self._used:
+            raise ValueError("OncePort is already used: this channel was opened with once=True")
         return Future(self._source, self._unpack)
 
     def ranked(self) -> "PortReceiver[tuple[int, R]]":
         """A receiver of the same channel that gives each value with its sender's rank."""
-        return PortReceiver(self._source, ranked=True)
+        return PortReceiver(self._source, ranked=True, once=self._once)
 
     def _unpack(self, replies: list[wire.Reply]) -> Any:
         ((index, outcome, payload),) = replies
+        self._used = True
         if outcome == wire.VALUE:
             value = pickling.loads(payload)
             return (index, value) if self._ranked else value
@@ -108,7 +113,7 @@ class Channel[R]:
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         address, source = instance.here().link.open_channel()
-        return Port(address, once=once), PortReceiver(source)
+        return Port(address, once=once), PortReceiver(source, once=once)
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:

@@ -120,7 +120,13 @@ class Gathered(Source):
 class Complete(Gathered):
     """All the replies, however many are failures."""
 
+    reminder: tuple[float, Callable[[], None]] | None = None
+    """A time, and what a wait that is still going on then calls once."""
+
     def poll(self, seconds: float) -> list[Reply] | None:
+        if (reminder := self.reminder) and time.monotonic() >= reminder[0]:
+            self.reminder = None
+            reminder[1]()
         self.replies += self.inbox.take(seconds, _ALL)
         return self.replies if len(self.replies) == self.inbox.expected else None
 

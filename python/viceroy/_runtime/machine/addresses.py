@@ -8,8 +8,13 @@ from dataclasses import dataclass
 _TCP = re.compile(
     r"(?:tcp://|tcp[:!])?(?P<host>\[[\w:.%-]+\]|[\w.*-]*):(?P<first>\d{1,9})(?:-(?P<last>\d{1,9}))?/?"
 )
+_SERVICE_ID = re.compile(r"^\s*[\w-]+(?:<\w+>)?@(?=\w+://)")
 _LONGEST_PATH = 107
 _ANYWHERE = ("", "*", "0.0.0.0", "::")
+
+
+class InvalidAddress(ValueError, RuntimeError):
+    """Monarch's programs catch `RuntimeError`."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,9 @@ def parse(text: str) -> Tcp | str:
             raise ValueError(f"the path of {text} must have from 1 to {_LONGEST_PATH} bytes")
         return text
     if not (match := _TCP.fullmatch(text)):
-        raise ValueError(
-            f"{text!r} is not an address: write HOST:PORT, tcp://HOST:PORT, tcp://[IPV6]:PORT or "
-            "ipc://PATH"
+        raise InvalidAddress(
+            f'invalid worker address "{text}": it is not an address such as HOST:PORT, '
+            "tcp://HOST:PORT, tcp://[IPV6]:PORT or ipc://PATH"
         )
     first, last = int(match["first"]), int(match["last"] or match["first"])
     if not first <= last <= 65535:
@@ -50,7 +55,8 @@ def of_open_socket(text: str) -> str:
 
 
 def split_alias(text: str) -> tuple[str | None, str]:
-    """Monarch's `advertised@bound`."""
+    """Monarch's `advertised@bound`, which may follow a service's id."""
+    text = _SERVICE_ID.sub("", text) if isinstance(text, str) else text
     if isinstance(text, str) and "@" in text and not text.lstrip().startswith("ipc://"):
         advertised, _, bound = text.partition("@")
         return advertised, bound

@@ -13,8 +13,12 @@ from pathlib import Path
 import cloudpickle
 import monarch.actor
 import monarch.config
+import monarch.job
+import monarch.tools.config
 from checks import check, raised, report
+from monarch._rust_bindings.monarch_hyperactor.config import configure
 from monarch._src.actor.endpoint import EndpointProperty
+from monarch._src.actor.shape import MeshTrait, NDSlice, Shape
 from monarch.actor import (
     Actor,
     Channel,
@@ -25,12 +29,16 @@ from monarch.actor import (
     enable_transport,
     endpoint,
     send,
+    shutdown_context,
+    start_worker_loop_forever,
     this_host,
     this_proc,
 )
 from monarch.job import PortForwarder, ProcessJob, exec_command, shell
+from monarch.tools.network import AddrType, get_ipaddr, get_sockaddr
 
 PATIENCE = 60
+TRUST = {"ca": "trust_all_connections"}
 
 
 class Worker(Actor):
@@ -71,10 +79,11 @@ def on(procs, function):
     return list(procs.spawn("worker", Worker).run.call(function).get(PATIENCE).values())
 
 
-def begins(words, function):
+def begins(words, function, base=None):
     error = raised(function)
     text = error.args[0] if isinstance(error, KeyError) else str(error)
-    report(words.replace("__main__.", ""), (type(error).__name__, text.startswith(words) or text))
+    kind = base if base and isinstance(error, base) else type(error)
+    report(words.replace("__main__.", ""), (kind.__name__, text.startswith(words) or text))
 
 
 def logged(text):
@@ -142,8 +151,17 @@ def procs_and_children(folder):
 def words(procs):
     workers = procs.spawn("words", Worker)
     values = workers.run.call(int).get()
-    port, _ = Channel.open(once=True)
+    port, receiver = Channel.open(once=True)
     port.send(1)
+    receiver.recv().get()
+    begins("OncePort is already used", lambda: receiver.recv().get(1))
+    begins("proc_bind length (0) must equal", lambda: this_host().spawn_procs(proc_bind=[]))
+    begins(
+        'invalid worker address "a://b"',
+        lambda: attach_to_workers(**TRUST, workers=["a://b"]).initialized.get(),
+        RuntimeError,
+    )
+    begins("host_timeout must be finite", lambda: shutdown_context(-1))
     begins("<class 'int'> must subclass", lambda: procs.spawn("a", int))
     begins(f"{Mixed} mixes both async and sync endpoints.", lambda: procs.spawn("a", Mixed))
     begins(f"{Untidy} has sync endpoints, but an async", lambda: procs.spawn("a", Untidy))
@@ -174,12 +192,36 @@ def words(procs):
     begins("`ProcMesh` has already been stopped", lambda: procs.spawn("a", Worker))
 
 
+def names_for_launchers(procs):
+    check(lambda: isinstance(procs, MeshTrait) and {procs: 1}[procs])
+    check(lambda: len(Shape(["a"], NDSlice.new_row_major([3]))))
+    check(lambda: configure(tail_log_lines=0))
+    check(lambda: monarch.tools.config.workspace.Workspace is monarch.tools.config.Workspace)
+    check(lambda: (get_sockaddr("::1", 5), get_ipaddr("127.0.0.1", 5, AddrType.IPv4)))
+    check(lambda: monarch.job.ranked_service_proc_id_from_env())
+    begins("got 1 worker addresses and 0", lambda: monarch.job.service_proc_addrs(["a"], []))
+
+
+def worker_in_the_background(folder):
+    ids = monarch.job.serialize_service_proc_ids([monarch.job.new_service_proc_id()])
+    os.environ[monarch.job.SERVICE_PROC_IDS_ENV] = ids
+    os.environ[monarch.job.SERVICE_PROC_RANK_ENV] = "0"
+    own = monarch.job.ranked_service_proc_id_from_env()
+    address = monarch.job.service_proc_addr(f"ipc://{folder}/worker", own)
+    loop = start_worker_loop_forever(**TRUST, address=address)
+    served = attach_to_workers(**TRUST, workers=[address])
+    check(lambda: on(served.spawn_procs(), lambda: "served"))
+    check(lambda: loop.get(0.01))
+    served.stop().get()
+
+
 def hosts():
     job = ProcessJob({"hosts": 2})
     state = job.state(cached_path=None)
     first, second = state.hosts, job.state(cached_path=None).hosts
     check(lambda: (first.sizes, first.slice(hosts=1).sizes, first.initialized.get()))
     check(lambda: exec_command(first, ["sh", "-c", "exit 4"]).get())
+    check(lambda: exec_command(first, ["no-such-program"], rank=0).get())
     begins("'a' is not a valid host mesh name. Available names: hosts", lambda: state.a)
     begins("per_host labels ['hosts'] overlap", lambda: first.spawn_procs({"hosts": 1}))
     begins("shell requires a singleton HostMesh", lambda: shell(first))
@@ -207,5 +249,7 @@ def hosts():
 if __name__ == "__main__":
     monarch.actor.unhandled_fault_hook = lambda failure: None
     with tempfile.TemporaryDirectory() as name:
-        words(procs_and_children(Path(name)))
+        names_for_launchers(procs := procs_and_children(Path(name)))
+        words(procs)
+        worker_in_the_background(name)
     hosts()
