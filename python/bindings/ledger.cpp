@@ -1,6 +1,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "diagnose/diagnose.hpp"
+#include "fast_method.hpp"
 #include "gil.hpp"
 #include "ledger/crash.hpp"
 #include "ledger/finite.hpp"
@@ -52,17 +53,22 @@ py::object entry_class() {
               py::arg("module") = "viceroy._native.ledger");
 }
 
+Ring::Id begin(Ring& ring, std::string_view name) {
+  return ring.add({.state = State::waiting, .name = decltype(Entry::name)(name)});
+}
+
 void set_state(Ring& ring, Ring::Id id, std::uint8_t state) { ring.set_state(id, State{state}); }
 
 void bind(py::module_& module) {
   using namespace py::literals;
   module.attr("Entry") = entry_class();
-  py::class_<Ring>(module, "Ring")
-      .def(py::init<const std::filesystem::path&, std::uint32_t, std::uint32_t>(), "path"_a,
+  py::class_<Ring> ring(module, "Ring");
+  viceroy::bindings::def_fast<begin>(ring, "begin");
+  viceroy::bindings::def_fast<set_state>(ring, "set_state");
+  ring.def(py::init<const std::filesystem::path&, std::uint32_t, std::uint32_t>(), "path"_a,
            "capacity"_a, "sizes"_a = 0)
       .def("add", add, "name"_a, "state"_a, "site"_a = 0, "detail"_a = "", "subject"_a = 0,
            "sequence"_a = 0, "peer"_a = -1, "step"_a = 0, "stack"_a = 0, "thread_name"_a = "")
-      .def("set_state", set_state, "id"_a, "state"_a)
       .def("restore", &Ring::restore)
       .def("clear", &Ring::clear);
   py::class_<GpuFaults>(module, "GpuFaults")

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "actor/throttle.hpp"
+#include "fast_method.hpp"
 #include "gil.hpp"
 #include "logs/renderer.hpp"
 #include "os/process.hpp"
@@ -122,13 +123,14 @@ void make_room(Runtime& runtime, const Message& message) {
   }
 }
 
-Message compose(Runtime& runtime, int kind, std::optional<Route> route, Id target, std::string name,
-                std::string extent, const py::tuple& payload, Id context) {
+Message compose(Runtime& runtime, int kind, std::optional<Route> route, Id target,
+                std::string_view name, std::string_view extent, const py::tuple& payload,
+                Id context) {
   runtime.live();
   Message message{{.kind = static_cast<Kind>(kind), .target = target, .context = context},
                   std::move(route),
-                  std::move(name),
-                  std::move(extent),
+                  std::string(name),
+                  std::string(extent),
                   to_body(payload, runtime.limit)};
   make_room(runtime, message);
   return message;
@@ -154,7 +156,10 @@ py::object pop_message(Handle<Mailbox>& mailbox) {
                         message->name, message->extent, to_payload(message->body));
 }
 
-py::list take_replies(Handle<Inbox>& inbox, std::size_t most) {
+py::list take_replies(Handle<Inbox>& inbox, std::optional<double> seconds, std::size_t most) {
+  wait(inbox.runtime, *inbox.queue, seconds, true);
+  // An interrupt raised just after the replies were taken would lose them.
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   py::list replies;
   for (std::size_t count = 0; count < most; ++count) {
     const auto reply = inbox.runtime.live().pop(*inbox.queue);
@@ -164,6 +169,37 @@ py::list take_replies(Handle<Inbox>& inbox, std::size_t most) {
   }
   return replies;
 }
+
+py::object get_message(Handle<Mailbox>& mailbox, bool lead) {
+  py::object message = pop_message(mailbox);
+  for (; message.is_none(); message = pop_message(mailbox))
+    wait(mailbox.runtime, *mailbox.queue, std::nullopt, lead);
+  return message;
+}
+
+std::size_t expected(Handle<Inbox>& inbox) { return inbox.queue->expected(); }
+
+std::unique_ptr<Handle<Inbox>> request(Runtime& self, int kind, const Route& route, Id target,
+                                       std::string_view name, std::string_view extent,
+                                       const py::tuple& payload, Id context, bool eager) {
+  return std::make_unique<Handle<Inbox>>(
+      self,
+      self.node.request(compose(self, kind, route, target, name, extent, payload, context), eager));
+}
+
+void reply(Runtime& self, const Port& port, int outcome, std::uint32_t index,
+           const py::tuple& payload, bool throttled) {
+  Message message{.header = {.kind = Kind::reply,
+                             .outcome = static_cast<wire::Outcome>(outcome),
+                             .index = index,
+                             .to = address_of(port),
+                             .target = std::get<3>(port)},
+                  .body = to_body(payload, self.limit)};
+  if (throttled) make_room(self, message);
+  self.live().post(std::move(message));
+}
+
+bool has_output(Runtime& self) { return self.node.log_book().has_news(); }
 
 template <typename Queue>
 py::class_<Handle<Queue>> bind_queue(py::module_& module, const char* name) {
@@ -183,26 +219,25 @@ void bind_queues(py::module_& module) {
       .def(py::init())
       .def("fileno", &Waker::fd)
       .def("take", &Waker::take);
-  bind_queue<Mailbox>(module, "Mailbox")
+  auto mailbox = bind_queue<Mailbox>(module, "Mailbox");
+  def_fast<pop_message>(mailbox, "poll");
+  def_fast<get_message>(mailbox, "get");
+  mailbox
       .def_property_readonly(
           "spawned",
           [](Handle<Mailbox>& self) { return self.runtime.live().is_spawned(*self.queue); })
-      .def_property_readonly(
-          "has_calls",
-          [](Handle<Mailbox>& self) { return self.runtime.live().has_calls(*self.queue); })
-      .def("poll", pop_message)
-      .def("get", [](Handle<Mailbox>& self, bool lead) {
-        py::object message = pop_message(self);
-        for (; message.is_none(); message = pop_message(self))
-          wait(self.runtime, *self.queue, std::nullopt, lead);
-        return message;
+      .def_property_readonly("has_calls", [](Handle<Mailbox>& self) {
+        return self.runtime.live().has_calls(*self.queue);
       });
   using Self = Handle<Inbox>;
-  bind_queue<Inbox>(module, "Inbox")
+  auto inbox = bind_queue<Inbox>(module, "Inbox");
+  def_fast<take_replies>(inbox, "take");
+  def_fast<expected>(inbox, "expected");
+  inbox.attr("expected") = py::module_::import("builtins").attr("property")(inbox.attr("expected"));
+  inbox
       .def_property_readonly(
           "port",
           [](Self& self) { return port_of(self.runtime.node.address(), self.queue->port()); })
-      .def_property_readonly("expected", [](Self& self) { return self.queue->expected(); })
       .def_property_readonly("target", [](Self& self) { return self.queue->target(); })
       .def("unanswered",
            [](Self& self) {
@@ -210,13 +245,6 @@ void bind_queues(py::module_& module) {
              for (const auto& [mesh, host, rank] : self.runtime.live().unanswered(*self.queue))
                procs.append(py::make_tuple(mesh, host, rank));
              return procs;
-           })
-      .def("take",
-           [](Self& self, std::optional<double> seconds, std::size_t most) {
-             wait(self.runtime, *self.queue, seconds, true);
-             // An interrupt raised just after the replies were taken would lose them.
-             if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-             return take_replies(self, most);
            })
       .def("show_wait", [](Self& self, const Handle<Mailbox>* actor) {
         self.runtime.live().show_wait(*self.queue, actor == nullptr ? nullptr : actor->queue.get());
@@ -258,8 +286,11 @@ py::list last_output(Runtime& self, Id mesh, shape::Rank rank, std::size_t bytes
 }
 
 void bind_node(py::module_& module) {
-  py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Node")
-      .def(py::init([](int socket, std::tuple<Id, wire::HostId, std::uint32_t> address,
+  py::class_<Runtime, std::shared_ptr<Runtime>> node(module, "Node");
+  def_fast<request>(node, "request");
+  def_fast<reply>(node, "reply");
+  def_fast<has_output>(node, "has_output");
+  node.def(py::init([](int socket, std::tuple<Id, wire::HostId, std::uint32_t> address,
                        const std::string& directory, py::function when_full) {
         auto* runtime = new Runtime(socket, std::make_from_tuple<wire::Address>(address), directory,
                                     std::move(when_full));
@@ -268,33 +299,14 @@ void bind_node(py::module_& module) {
       }))
       .def_readwrite("limit", &Runtime::limit)
       .def("post",
-           [](Runtime& self, int kind, std::optional<Route> route, Id target, std::string name,
-              std::string extent, const py::tuple& payload, Id context, std::optional<Port> port) {
-             Message message = compose(self, kind, std::move(route), target, std::move(name),
-                                       std::move(extent), payload, context);
+           [](Runtime& self, int kind, std::optional<Route> route, Id target, std::string_view name,
+              std::string_view extent, const py::tuple& payload, Id context,
+              std::optional<Port> port) {
+             Message message =
+                 compose(self, kind, std::move(route), target, name, extent, payload, context);
              if (port) message.header.reply_to = address_of(*port);
              if (port) message.header.reply_port = std::get<3>(*port);
              self.node.post(std::move(message));
-           })
-      .def("request",
-           [](Runtime& self, int kind, const Route& route, Id target, std::string name,
-              std::string extent, const py::tuple& payload, Id context, bool eager) {
-             return std::make_unique<Handle<Inbox>>(
-                 self, self.node.request(compose(self, kind, route, target, std::move(name),
-                                                 std::move(extent), payload, context),
-                                         eager));
-           })
-      .def("reply",
-           [](Runtime& self, const Port& port, int outcome, std::uint32_t index,
-              const py::tuple& payload, bool throttled) {
-             Message message{.header = {.kind = Kind::reply,
-                                        .outcome = static_cast<wire::Outcome>(outcome),
-                                        .index = index,
-                                        .to = address_of(port),
-                                        .target = std::get<3>(port)},
-                             .body = to_body(payload, self.limit)};
-             if (throttled) make_room(self, message);
-             self.live().post(std::move(message));
            })
       .def("open_channel",
            [](Runtime& self) {
@@ -319,7 +331,6 @@ void bind_node(py::module_& module) {
       .def("restore_status", [](Runtime& self) { self.live().restore_status(); })
       .def("forget_logs", [](Runtime& self, Id mesh) { self.live().log_book().forget(mesh); })
       .def("disconnect", [](Runtime& self) { self.live().disconnect(); })
-      .def("has_output", [](Runtime& self) { return self.node.log_book().has_news(); })
       .def("output_fd", [](Runtime& self) { return self.node.log_book().fd(); })
       .def("limit_output", [](Runtime& self) { self.live().log_book().limit_rate(); })
       .def("take_output", take_output)

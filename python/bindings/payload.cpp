@@ -34,6 +34,9 @@ const bool registered = submodule("payload", bind);
 
 wire::Body to_body(const py::tuple& payload, std::uint64_t limit) {
   const Bytes pickle(payload[0]);
+  if (pickle.view().size() <= std::min(limit, wire::Body::largest_inline) &&
+      py::len(payload[1]) == 0)
+    return wire::Body(pickle.view());
   std::deque<Bytes> buffers;
   std::vector<std::string_view> parts{pickle.view()};
   std::uint64_t size = pickle.view().size();

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "bytes.hpp"
+#include "fast_method.hpp"
 #include "gil.hpp"
 #include "os/error.hpp"
 #include "os/token_bucket.hpp"
@@ -24,6 +25,10 @@ using namespace viceroy;
 
 namespace {
 using bindings::Bytes;
+using bindings::get;
+using bindings::integer;
+using bindings::text_of;
+using bindings::operator""_id;
 using Append = void (trace::Log::*)(std::uint8_t, trace::Fields);
 
 /// A record of `views` and then `buffers`. The GIL is held throughout, which is what lets several
@@ -40,6 +45,31 @@ void append(trace::Log& log, std::uint8_t kind, const py::args& fields) {
   append_after(log, How, kind, {}, fields);
 }
 
+/// The fields of a message's record that come before its arguments.
+class Heading {
+ public:
+  Heading(py::handle message, std::uint64_t index)
+      : fixed_{index, static_cast<std::uint32_t>(integer(get(message, "index"_id))),
+               static_cast<std::uint8_t>(integer(get(message, "kind"_id))),
+               !get(message, "port"_id).is_none()},
+        method_(get(message, "method"_id)),
+        extent_(get(message, "extent"_id)) {}
+
+  std::array<std::string_view, 3> fields() const {
+    return {std::string_view(reinterpret_cast<const char*>(&fixed_), sizeof fixed_),
+            text_of(method_), text_of(extent_)};
+  }
+
+ private:
+  struct [[gnu::packed]] {
+    std::uint64_t index;
+    std::uint32_t position;
+    std::uint8_t kind;
+    bool wants_reply;
+  } fixed_;
+  py::object method_, extent_;
+};
+
 /// Writes an actor's messages and returns. It does the usual ones by itself, and hands the rest to
 /// the recorder: an actor wakes with cold caches, so the same few lines of Python would cost 20 µs.
 class MessageWriter {
@@ -48,17 +78,23 @@ class MessageWriter {
       : log_(log), begin_(std::move(begin)), end_(std::move(end)) {}
 
   void started(py::handle message) {
-    const py::tuple payload = message.attr(payload_);
+    const py::tuple payload = get(message, "payload"_id);
+    const Bytes pickle(payload[0]);
     const bool usual = latest == this && messages < until_message &&
                        log_.position().offset < until_offset && py::len(payload[1]) == 0 &&
-                       py::len(payload[0]) < large;
-    if (!usual || !attempt([&] { write(message, py::make_tuple(payload[0])); })) begin_(message);
+                       pickle.view().size() < large;
+    const auto write_usual = [&] {
+      const Heading heading(message, messages);
+      const auto [fixed, method, extent] = heading.fields();
+      log_.append(trace::message_kind, std::array{fixed, method, extent, pickle.view()});
+    };
+    if (!usual || !attempt(write_usual)) begin_(message);
     latest = this;
     ++messages;
     ++in_flight;
   }
 
-  void finished(py::handle /*message*/, py::handle /*reply*/, py::handle value) {
+  void finished(py::handle value) {
     constexpr std::array<std::string_view, 1> digest_of_none{"N"};
     --in_flight;
     if (!value.is_none() || trace::has_opened_files() ||
@@ -68,18 +104,9 @@ class MessageWriter {
 
   /// The record of the message that is about to be counted.
   void write(py::handle message, const py::tuple& arguments) {
-    const struct [[gnu::packed]] {
-      std::uint64_t index;
-      std::uint32_t position;
-      std::uint8_t kind;
-      bool wants_reply;
-    } heading{messages, message.attr(index_).cast<std::uint32_t>(),
-              message.attr(kind_).cast<std::uint8_t>(), !message.attr(port_).is_none()};
-    const py::object method = message.attr(method_), extent = message.attr(extent_);
-    append_after(log_, &trace::Log::append, trace::message_kind,
-                 {{reinterpret_cast<const char*>(&heading), sizeof heading},
-                  text_of(method),
-                  text_of(extent)},
+    const Heading heading(message, messages);
+    const auto fields = heading.fields();
+    append_after(log_, &trace::Log::append, trace::message_kind, {fields.begin(), fields.end()},
                  arguments);
   }
 
@@ -97,17 +124,6 @@ class MessageWriter {
  private:
   static inline const MessageWriter* latest = nullptr;
 
-  static std::string_view text_of(py::handle text) {
-    Py_ssize_t size = 0;
-    const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
-    if (bytes == nullptr) throw py::error_already_set();
-    return {bytes, static_cast<std::size_t>(size)};
-  }
-
-  static py::object name(const char* text) {
-    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
-  }
-
   /// False if the log is full, which the recorder will find for itself and deal with.
   template <typename Write>
   bool attempt(Write write) const {
@@ -122,9 +138,14 @@ class MessageWriter {
   trace::Log& log_;
   py::function begin_;
   py::function end_;
-  py::object payload_ = name("payload"), index_ = name("index"), kind_ = name("kind"),
-             port_ = name("port"), method_ = name("method"), extent_ = name("extent");
 };
+
+void message_started(MessageWriter& writer, py::handle message) { writer.started(message); }
+
+void message_finished(MessageWriter& writer, py::handle /*message*/, py::handle /*reply*/,
+                      py::handle value) {
+  writer.finished(value);
+}
 
 /// A reader with the file that it reads.
 class OpenTrace {
@@ -261,10 +282,10 @@ void bind(py::module_& module) {
       .def("part", [](const trace::Log& self) { return self.position().part; })
       .def("offset", [](const trace::Log& self) { return self.position().offset; })
       .def("reserved", &trace::Log::reserved);
-  py::class_<MessageWriter>(module, "MessageWriter")
-      .def(py::init<trace::Log&, py::function, py::function>(), py::keep_alive<1, 2>())
-      .def("started", &MessageWriter::started)
-      .def("finished", &MessageWriter::finished)
+  py::class_<MessageWriter> writer(module, "MessageWriter");
+  bindings::def_fast<message_started>(writer, "started");
+  bindings::def_fast<message_finished>(writer, "finished");
+  writer.def(py::init<trace::Log&, py::function, py::function>(), py::keep_alive<1, 2>())
       .def("write", &MessageWriter::write)
       .def("ran_last", &MessageWriter::ran_last)
       .def_readonly_static("large", &MessageWriter::large)

@@ -86,7 +86,7 @@ class Endpoint[R]:
 
     def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Link, Payload]:
         count = len(args) + self._ports
-        if (count, *kwargs) not in self._method.accepted:
+        if ((count, *kwargs) if kwargs else (count,)) not in self._method.accepted:
             self._method.check(self._title, count, tuple(kwargs))
         if hooks.tensor_class:  # The arguments may hold distributed tensors.
             dump = functools.partial(pickling.dumps_arguments, args, kwargs, self._title)

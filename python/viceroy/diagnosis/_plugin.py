@@ -113,18 +113,22 @@ class _Observer(hooks.ActorObserver):
         self._running: dict[int, tuple[int, int]] = {}  # Its entry, and failures before it.
 
     def message_started(self, message: hooks.Message) -> None:
-        entry = self._calls.add(message.method, native.WAITING) if self._calls else 0
+        entry = self._calls.begin(message.method) if self._calls else 0
         self._running[message.serial] = (entry, ledger.failures if ledger else 0)
 
     def message_finished(self, message: hooks.Message, reply: object, value: object) -> None:
-        self._end(message, native.FINISHED)
+        entry, _ = self._running.pop(message.serial, (0, 0))
+        if self._calls and entry:
+            self._calls.set_state(entry, native.FINISHED)
 
     def message_failed(
         self, message: hooks.Message, error: BaseException, notes: dict[str, Any]
     ) -> None:
         from viceroy.diagnosis import _gpu
 
-        failures_before = self._end(message, native.FAILED)
+        entry, failures_before = self._running.pop(message.serial, (0, 0))
+        if self._calls and entry:
+            self._calls.set_state(entry, native.FAILED)
         if ledger:
             ledger.note_failure(error)
             notes["diagnosis"] = {
@@ -132,12 +136,6 @@ class _Observer(hooks.ActorObserver):
                 "secondary": _is_secondary(error, ledger.failures > failures_before),
                 "advice": _gpu.advice_on(error),
             }
-
-    def _end(self, message: hooks.Message, state: int) -> int:
-        entry, failures_before = self._running.pop(message.serial, (0, 0))
-        if self._calls and entry:
-            self._calls.set_state(entry, state)
-        return failures_before
 
 
 def observe(instance: object, settings: object) -> hooks.ActorObserver | None:

@@ -149,13 +149,17 @@ class Runner:
         message.serial = self._serial
         self._serial += 1
         self.instance.message = message
-        self.instance.link.context = message.context
-        self.instance.link.last_read = waiting.next_moment()
+        link = self.instance.link
+        link.context = message.context
+        link.last_read = waiting.next_moment()
         instance.handling.set(message)
-        if output.pipes is not None:
-            output.pipes.enter(message.context)
+        if (pipes := output.pipes) is not None and pipes.context != message.context:
+            pipes.enter(message.context)
         for tell in self._started:
-            hooks.guarded(tell, message)
+            try:
+                tell(message)
+            except Exception:
+                hooks.report_fault()
 
     def _construct(self, message: Message) -> None:
         # A sync actor's constructor may call `asyncio.run`, as its endpoints may.
@@ -169,6 +173,11 @@ class Runner:
         self._constructed = True
 
     def _look_up(self, name: str) -> tuple[Callable[..., Any], endpoints.Options]:
+        # From the class, since an attribute of the actor may have taken the endpoint's name.
+        cls = self.instance.cls
+        options = endpoints.options_of(function := getattr(cls, name, None))
+        if options is not None and name != "__supervise__":
+            return function.__get__(self.instance.actor, cls), options  # type: ignore[union-attr]
         if name.endswith(endpoints.RREF):
             name = name.removesuffix(endpoints.RREF)
             return hooks.tensors().for_rref(lambda: self._look_up(name)[0]), _PLAIN_METHOD
@@ -179,12 +188,7 @@ class Runner:
         if name.endswith(endpoints.EXPLICIT_PORT):
             name = name.removesuffix(endpoints.EXPLICIT_PORT)
             return getattr(self.instance.actor, name), _WITH_PORT
-        # From the class, since an attribute of the actor may have taken the endpoint's name.
-        cls = self.instance.cls
-        options = endpoints.options_of(function := getattr(cls, name, None))
-        if options is None:
-            return getattr(self.instance.actor, name), _PLAIN_METHOD
-        return function.__get__(self.instance.actor, cls), options  # type: ignore[union-attr]
+        return getattr(self.instance.actor, name), _PLAIN_METHOD
 
     def _call(
         self, method: Callable[..., Any], options: endpoints.Options, message: Message
@@ -206,7 +210,10 @@ class Runner:
                 call = f"{self.instance.name}.{message.method}"
                 raise pickling.cannot_send([("the result", value)], call, error) from None
         for tell in self._finished:
-            hooks.guarded(tell, message, reply, value)
+            try:
+                tell(message, reply, value)
+            except Exception:
+                hooks.report_fault()
         if output.pipes is not None:
             output.pipes.flush()
         if reply is not None and self.ending is None:

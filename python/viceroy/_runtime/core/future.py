@@ -65,13 +65,15 @@ class Future[R]:
             raise ValueError(f"a timeout is a number of seconds from 0, not {timeout}")
         link = instance.here().link
         deadline = None if timeout is None else time.monotonic() + timeout
-        while (source := self._pending()) is not None:
+        source = self._source or self._pending()
+        while source is not None:
             left = None if deadline is None else max(0, deadline - time.monotonic())
             replies = link.wait(source, left) if source.observed else source.wait(left, None)
             if self._source is source:  # Unless another thread has got further.
                 if replies is None:
                     raise TimeoutError(f"no result after {timeout:g} s")
                 self._advance(replies)
+            source = self._source
 
     def get(self, timeout: float | None = None) -> R:
         """Blocks for the result. Raises `TimeoutError` after `timeout` seconds."""
@@ -81,7 +83,7 @@ class Future[R]:
                 stacklevel=2,
             )
         self._settle(timeout)
-        return self._outcome()
+        return self._value if self._error is None else self._outcome()
 
     result = get
 

@@ -137,8 +137,13 @@ def guarded(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except Exception:
-        print(f"viceroy: internal error, ignored:\n{traceback.format_exc()}", file=sys.stderr)
+        report_fault()
         return None
+
+
+def report_fault() -> None:
+    """For the exception that is being handled, where `guarded` would cost too much."""
+    print(f"viceroy: internal error, ignored:\n{traceback.format_exc()}", file=sys.stderr)
 
 
 def run(hook: str, *args: Any) -> dict[str, Any]:

@@ -49,7 +49,9 @@ class Link:
         """Posts a message, and returns a source of this `kind` for its replies."""
         context = output.context if self.context is None else self.context
         node = connection.current().node
-        inbox = node.request(*heading, payload, context, kind is Source)  # type: ignore[arg-type]
+        what, route, target, name, extent = heading
+        assert route is not None
+        inbox = node.request(what, route, target, name, extent, payload, context, kind is Source)
         return kind(inbox, describe)
 
     def open_channel(self) -> tuple[PortAddress, Source]:

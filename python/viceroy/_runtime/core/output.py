@@ -151,14 +151,14 @@ class Pipes:
     def __init__(self) -> None:
         self._fds = (os.dup(1), os.dup(2))  # The user may redirect the originals.
         self._stdout = sys.stdout
-        self._context = 0
+        self.context = 0
 
     def enter(self, number: int) -> None:
-        if number != self._context:
-            self._context = number
-            native.flush_c_output()
-            for fd in self._fds:
-                os.write(fd, native.context_marker(number))
+        """For a cell other than `context`."""
+        self.context = number
+        native.flush_c_output()
+        for fd in self._fds:
+            os.write(fd, native.context_marker(number))
 
     def flush(self) -> None:
         if not self._stdout.closed:

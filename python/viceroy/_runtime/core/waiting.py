@@ -17,6 +17,7 @@ from viceroy._runtime.messages.wire import Reply
 
 _TICK = 1.0
 _ALL = 1 << 62
+_BRIEF = 0.02  # Seconds. A much shorter sleep would need a timer interrupt of its own.
 
 next_moment = itertools.count(1).__next__
 """Orders the waits and the reads of this process."""
@@ -100,12 +101,24 @@ class Gathered(Source):
         self.describe = describe
         self.replies: list[Reply] = []
 
+    def wait(self, timeout: float | None, mailbox: Mailbox | None) -> list[Reply] | None:
+        """Most calls are answered before anything could ask who waits, so no `Wait` is made until
+        a moment has passed. An actor's status must show even a brief one."""
+        brief = _BRIEF if mailbox is None and (timeout is None or timeout >= _TICK) else 0
+        try:
+            if (replies := self.poll(brief)) is not None:
+                return replies
+        except KeyboardInterrupt:
+            with Wait(self, timeout, mailbox):
+                raise
+        return super().wait(timeout, mailbox)
+
     def poll(self, seconds: float) -> list[Reply] | None:
         arrived = self.inbox.take(seconds, _ALL)
         self.replies += arrived
         if len(self.replies) == self.inbox.expected:
             return self.replies
-        if worst := max((outcome for _, outcome, _ in arrived), default=wire.VALUE):
+        if arrived and (worst := max((outcome for _, outcome, _ in arrived))):
             grace = 0 if worst >= wire.DEAD else config.seconds("error_grace")
             self._give_up = time.monotonic() + grace
         return self.replies if time.monotonic() >= self._give_up else None

@@ -16,6 +16,8 @@ from viceroy._runtime.code import sources
 from viceroy._runtime.messages.wire import Payload as Payload
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_NONE = pickle.dumps(None, 5)
+_NO_ARGUMENTS = pickle.dumps(((), {}), 5)
 _FILENAME = 10  # Its place among the arguments of `CodeType`.
 
 
@@ -76,7 +78,7 @@ def _load_storage(buffer: Any, dtype: Any) -> Any:
 def dumps(value: Any) -> Payload:
     """The buffers are views of `value`. Sending the payload copies them."""
     if type(value) in _PLAIN:
-        return pickle.dumps(value, 5), []
+        return _NONE if value is None else pickle.dumps(value, 5), []
     file = io.BytesIO()
     buffers: list[Any] = []
     _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
@@ -91,7 +93,11 @@ def dumps_whole(value: Any) -> bytes:
 
 
 def dumps_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], call: str) -> Payload:
-    if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
+    if not args and not kwargs:
+        return _NO_ARGUMENTS, []
+    if _PLAIN.issuperset(map(type, args)) and (
+        not kwargs or _PLAIN.issuperset(map(type, kwargs.values()))
+    ):
         return pickle.dumps((args, kwargs), 5), []
     try:
         return dumps((args, kwargs))
@@ -117,7 +123,10 @@ unpickle: Callable[..., Any] = pickle.loads
 
 
 def loads(payload: Payload) -> Any:
-    return unpickle(payload[0], buffers=payload[1])
+    data, buffers = payload
+    if data == _NONE:
+        return None
+    return ((), {}) if data == _NO_ARGUMENTS else unpickle(data, buffers=buffers)
 
 
 def frozen(payload: Payload) -> Payload:
