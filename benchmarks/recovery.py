@@ -16,6 +16,12 @@ from pathlib import Path
 import torch
 
 RANKS, KILLS, STEPS_BETWEEN, WIDTH = 3, 3, 15, 512
+#: Steps. Until the recorder's log has reached its full size, it writes to new pages of memory.
+EARLY, LATER = 60, 100
+
+
+def steps_after(kills):
+    return STEPS_BETWEEN + LATER * (kills == KILLS)
 
 
 def make():
@@ -57,7 +63,7 @@ def torchrun_worker(folder):
         for part, state in zip((model, optimizer), torch.load(checkpoint), strict=True):
             part.load_state_dict(state)
     parallel = torch.nn.parallel.DistributedDataParallel(model)
-    for _ in range(STEPS_BETWEEN):
+    for _ in range(steps_after(int(os.environ["TORCHELASTIC_RESTART_COUNT"]))):
         backward(parallel, optimizer)
         optimizer.step()
         note(folder, "step", rank, size)
@@ -93,7 +99,7 @@ def with_viceroy(folder):
             """Replica 1 dies at once if it has yet to for this `kill`. All then step together."""
             replica, together = self.replica, 0
             for _ in replica.steps(10**9):
-                if together == STEPS_BETWEEN:
+                if together == steps_after(kill):
                     return
                 if replica.index == 1 and kill and kills_in(folder) < kill:
                     die(folder)
@@ -110,7 +116,7 @@ def with_viceroy(folder):
 
 
 def measure(run):
-    """Medians, in seconds: until all have stepped together, until any has stepped, and a step."""
+    """Medians, in seconds: until all have stepped together, until any has stepped, and steps."""
     with tempfile.TemporaryDirectory() as name:
         run(folder := Path(name))
         lines = map(str.split, (folder / "log").read_text().splitlines())
@@ -125,15 +131,15 @@ def measure(run):
     assert len(recoveries) == KILLS
     ends = [at for at, _, rank, size in log if (rank, size) == (0, RANKS)]
     steps = [later - earlier for earlier, later in zip(ends, ends[1:], strict=False)]
-    return [statistics.median(each) for each in (recoveries, stalls, steps)]
+    return [statistics.median(each) for each in (recoveries, stalls, steps[:EARLY], steps[EARLY:])]
 
 
 def main():
     print(f"{RANKS} ranks, {4 * WIDTH * (WIDTH + 1):,} parameters and AdamW, {KILLS} kills")
     ours, theirs = measure(with_viceroy), measure(with_torchrun)
-    titles = ("all ranks train again", "training goes on", "a step with no failure")
+    titles = ("all ranks train again", "training goes on", "an early step", "a later step")
     for title, mine, peer in zip(titles, ours, theirs, strict=True):
-        print(f"{title:24} {mine:7.3f} s   torchrun {peer:7.3f} s: {peer / mine:.2f} times as long")
+        print(f"{title:24} {mine:7.4f} s   torchrun {peer:7.4f} s: {peer / mine:.2f} times as long")
 
 
 if __name__ == "__main__":
