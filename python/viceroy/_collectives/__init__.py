@@ -3,7 +3,7 @@
 Internal to Viceroy. Importing it does not import torch; `install` does.
 """
 
-from viceroy import _torch
+from viceroy import _patches, _torch
 from viceroy._collectives.events import (
     Collective,
     Group,
@@ -43,3 +43,5 @@ def install() -> None:
         from viceroy._collectives import groups
 
         groups.install()
+        # Or Dynamo would compile each one that runs where a compiled function breaks its graph.
+        _patches.for_each_code(_torch.never_compiled)

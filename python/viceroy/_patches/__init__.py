@@ -14,10 +14,10 @@ from viceroy._features import (
     TIMEOUTS,
     Feature,
 )
-from viceroy._patches.replacing import ALL, Named, Patches
+from viceroy._patches.replacing import ALL, Named, Patches, for_each_code
 from viceroy._patches.targets import Target
 
-__all__ = ["ALL", "Named", "Patches"]
+__all__ = ["ALL", "Named", "Patches", "for_each_code"]
 
 #: If one of these is off, a replay can differ from its rank through no fault of the program.
 FOR_REPLAY: list[Feature] = []

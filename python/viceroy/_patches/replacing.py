@@ -17,6 +17,9 @@ ALL: list["Patches"] = []
 _HEAP_TYPE = 1 << 9
 #: The function that each replacement is, or that a built-in one calls.
 _functions: dict[object, Any] = {}
+#: One of the replacements that share each code object.
+_by_code: dict[object, FunctionType] = {}
+_visitors: list[Callable[[FunctionType], object]] = []
 
 
 class Named(NamedTuple):
@@ -142,6 +145,14 @@ class Patches:
                 _assign(export, _make(make, place, other), changes)
 
 
+def for_each_code(visit: Callable[[FunctionType], object]) -> None:
+    """Calls it with one replacement for each code object, also for those that are made later."""
+    if visit not in _visitors:
+        _visitors.append(visit)
+        for function in list(_by_code.values()):
+            visit(function)
+
+
 def _listed(rows: str | Target | list[Target]) -> list[Target]:
     if isinstance(rows, list):
         return rows
@@ -153,6 +164,9 @@ def _make(make: Maker, place: Place, original: Any) -> Any:
     if function is not original and type(function) is FunctionType:
         copied = ("__dict__",) if type(original) is FunctionType else ()
         functools.update_wrapper(function, original, updated=copied)
+        if _by_code.setdefault(function.__code__, function) is function:
+            for visit in _visitors:
+                visit(function)
     return function
 
 

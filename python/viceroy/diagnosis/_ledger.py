@@ -215,7 +215,8 @@ class Ledger(Subscriber):
 
     def _noticing_scaler(self, scale: Any) -> Any:
         def noticing(scaler: Any, outputs: Any) -> Any:
-            self._scales_loss = self._scales_loss or scaler.is_enabled()
+            if scaler.is_enabled():  # Reading the flag would make Dynamo compile again.
+                self._scales_loss = True
             return scale(scaler, outputs)
 
         return noticing

@@ -17,10 +17,10 @@ def test_there_is_no_further_graph_break_or_compilation(jobs):
         assert "viceroy:" not in job.errors()
         printed.append(list(map(json.loads, output.splitlines())))
     alone, watched = printed
-    assert len(alone) == 5 and all(case["graphs"] for case in alone)
-    assert watched[:-1] == alone[:-1]
-    # An optimizer's step breaks the graph anyway, and the recorder's hook takes that break's place.
-    theirs, ours = alone[-1], watched[-1]
-    assert (ours["graphs"], ours["loss"]) == (theirs["graphs"], theirs["loss"])
-    assert ours["frames"] <= theirs["frames"]
-    assert sum(dict(ours["breaks"]).values()) <= sum(dict(theirs["breaks"]).values())
+    assert len(alone) == 6 and all(case["graphs"] for case in alone)
+    assert watched[:-2] == alone[:-2]
+    # These call what breaks the graph anyway, and Viceroy's hook takes that break's place.
+    for theirs, ours in zip(alone[-2:], watched[-2:], strict=True):
+        assert (ours["graphs"], ours["loss"]) == (theirs["graphs"], theirs["loss"])
+        assert ours["frames"] <= theirs["frames"]
+        assert sum(n for _, n in ours["breaks"]) <= sum(n for _, n in theirs["breaks"])

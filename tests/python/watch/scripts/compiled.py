@@ -1,6 +1,8 @@
 """Trains compiled and checkpointed models, and prints what Dynamo made of each."""
 
 import json
+import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("sent_by_ddp_at_each_step", torch.ones(1))
 
     def forward(self, x):
         return self.second(checkpoint(self.first, x, use_reentrant=False).relu())
@@ -58,11 +61,29 @@ def sharded():
     return train(fully_shard(model))
 
 
+def whole_step():
+    """With functions that Viceroy replaces, both in its graphs and between them."""
+    model, scaler = Model(), torch.amp.GradScaler("cpu")
+    batches = iter(torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2))
+
+    @compile
+    def step():
+        began, batch = time.perf_counter(), next(batches)
+        with torch.autocast("cpu", enabled=not torch.cuda.is_available()):
+            loss = model(batch).square().mean() + int(os.environ["RANK"])
+        scaler.scale(loss).backward()
+        torch.save(loss.detach(), "loss.pt")
+        return loss * (os.path.exists("loss.pt") and began > 0)
+
+    return [step().item() for _ in range(4)]
+
+
 CASES = {
     "ddp": lambda: train(compile(nn.parallel.DistributedDataParallel(Model()))),
     "fsdp": sharded,
     "within": lambda: train(Model(), compile(reduce_within, fullgraph=True)),
     "between": lambda: train(Model(), compile(reduce_between)),
+    "step": whole_step,
     "optimizer": lambda: train(Model(), compiles_optimizer=True),
 }
 
