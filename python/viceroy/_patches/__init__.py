@@ -162,6 +162,17 @@ CUDA = Patches(
         "is_available device_count current_device get_device_name mem_get_info memory_allocated "
         "max_memory_allocated memory_reserved max_memory_reserved",
     ),
+    fact=_each(
+        "torch.cuda:",
+        "is_bf16_supported get_device_capability get_device_properties memory_stats memory_summary",
+    ),
+)
+ACCELERATOR = Patches(
+    _replay_of("what torch.accelerator reports"),
+    fact=[
+        *_each("torch.accelerator:", "is_available device_count current_accelerator"),
+        Target("torch.accelerator:current_device_index|current_device_idx"),
+    ],
 )
 LOADERS = Patches(
     _replay_of("DataLoaders"),
@@ -265,18 +276,25 @@ EDITS = Patches(
 SPIKES = Patches(Feature("replay of a spike"), backward="torch.autograd:backward(tensors, ...)")
 NO_GPU = Patches(
     _replay_of("a GPU's trace on a CPU"),
-    ignore=_each(
-        "torch.cuda:",
-        "set_device synchronize empty_cache reset_peak_memory_stats manual_seed manual_seed_all "
-        "set_stream set_sync_debug_mode _sleep",
-    ),
+    ignore=[
+        *_each(
+            "torch.cuda:",
+            "set_device synchronize empty_cache reset_peak_memory_stats manual_seed "
+            "manual_seed_all set_stream set_sync_debug_mode _sleep",
+        ),
+        *_each("torch.cuda.nvtx:", "range_push range_pop mark"),
+        *_each("torch.accelerator:", "set_device_index|set_device_idx synchronize"),
+    ],
     nccl_version="torch.cuda.nccl:version",  # torch logs it with a collective's error.
     stream=_each("torch.cuda:", "Stream Event current_stream default_stream"),
     device=_each("torch.cuda:", "device stream"),
     load_storage="torch.storage:_load_from_bytes",
     ddp="torch.nn.parallel.distributed:DistributedDataParallel.__init__",
     join="torch.distributed:init_process_group",
+    barrier="torch.distributed:barrier",
     mesh="torch.distributed.device_mesh:DeviceMesh.__init__(self, device_type, ...)",
+    scaler="torch.amp.grad_scaler:GradScaler.__init__(self, device, ...)",
+    default_device="torch.utils._device:DeviceContext.__init__(self, device)",
     autocast="torch.amp.autocast_mode:autocast.__init__(self, device_type, dtype, ...)",
 )
 

@@ -1,13 +1,16 @@
-"""What a GPU's trace needs to replay on a CPU: its random numbers, and a stand-in device."""
+"""What a GPU's trace needs to replay on a CPU: its facts, its random numbers, and a stand-in."""
 
 import contextlib
 import functools
 import io
 import re
+import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from viceroy import _patches, _torch
+from viceroy._replay.inputs import taps
 from viceroy._replay.inputs.journal import current
 
 _DRAWS = re.compile(
@@ -18,6 +21,25 @@ _DRAWS = re.compile(
 
 def is_present(torch: Any) -> bool:
     return bool((torch.version.cuda or torch.version.hip) and torch.cuda.device_count())
+
+
+def _picklable_properties(properties: Any) -> SimpleNamespace:
+    fields = {name: getattr(properties, name) for name in dir(properties) if name[0] != "_"}
+    return SimpleNamespace(**{k: v if isinstance(v, int) else str(v) for k, v in fields.items()})
+
+
+def fact_tap(name: str, original: Any) -> Any:
+    """For what own code asks about its GPU. A replay may have none, or another."""
+    keep = _picklable_properties if name.endswith("get_device_properties") else None
+
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        if taps.is_compiling():
+            return original(*args, **kwargs)
+        if (journal := current.journal) is None or not taps.called_by_own_code(sys._getframe(1)):
+            return original(*args, **kwargs)
+        return journal.look_up(name, lambda: original(*args, **kwargs), keep, draws=False)
+
+    return tapped
 
 
 def tap_random_operators(torch: Any) -> None:
@@ -58,7 +80,8 @@ def tap_random_operators(torch: Any) -> None:
 
 
 def _on_cpu(torch: Any, value: Any) -> Any:
-    named = isinstance(value, str) and value.partition(":")[0] == "cuda"
+    """`value` may name a device, also by its index."""
+    named = type(value) is int or isinstance(value, str) and value.partition(":")[0] == "cuda"
     if named or (isinstance(value, torch.device) and value.type == "cuda"):
         return torch.device("cpu")
     return value
@@ -73,6 +96,10 @@ def _without(names: tuple[str, ...], original: Callable[..., Any]) -> Callable[.
 
 def _mesh_on_cpu(original: Any) -> Any:
     return lambda self, device_type, *args, **kwargs: original(self, "cpu", *args, **kwargs)
+
+
+def _made_for_cpu(original: Any) -> Any:
+    return lambda self, device="cuda", *args, **kwargs: original(self, "cpu", *args, **kwargs)
 
 
 def _autocast_on_cpu(torch: Any, original: Any) -> Any:
@@ -120,10 +147,9 @@ def stand_in_if_absent(torch: Any) -> None:
             if func is torch.Tensor.record_stream:
                 return None
             if func in (torch.Tensor.to, _torch.tensor.parse_to):
-                args = ["cpu" if type(each) is int else _on_cpu(torch, each) for each in args]
+                args = [_on_cpu(torch, each) for each in args]
             if "device" in kwargs:
-                device = kwargs["device"]
-                kwargs["device"] = "cpu" if type(device) is int else _on_cpu(torch, device)
+                kwargs["device"] = _on_cpu(torch, kwargs["device"])
             kwargs.pop("pin_memory", None)
             return func(*args, **kwargs)
 
@@ -138,7 +164,10 @@ def stand_in_if_absent(torch: Any) -> None:
         load_storage=lambda _: load_storage,
         ddp=functools.partial(_without, ("device_ids", "output_device")),
         join=functools.partial(_without, ("device_id",)),
+        barrier=functools.partial(_without, ("device_ids",)),
         mesh=_mesh_on_cpu,
+        scaler=_made_for_cpu,
+        default_device=lambda original: lambda self, device: original(self, _on_cpu(torch, device)),
         autocast=functools.partial(_autocast_on_cpu, torch),
     ):
         Mode().__enter__()

@@ -9,7 +9,7 @@ from viceroy import _patches, _torch
 from viceroy._features import REPLAY
 from viceroy._native import trace as native
 from viceroy._patches import Named
-from viceroy._replay.inputs import environment, filesystem, taps
+from viceroy._replay.inputs import environment, filesystem, gpu, taps
 from viceroy._runtime.core import hooks
 
 _tap, _listing = Named(taps.tap), Named(taps.listing_tap)
@@ -31,7 +31,8 @@ _now = Named(lambda name, original: taps.tap(name.removeprefix("datetime."), ori
 _LATER: dict[str, tuple[_patches.Patches, dict[str, Any]]] = {
     "glob": (_patches.GLOB, {"input": _tap, "listing": _listing}),
     "datetime": (_patches.DATETIME, {"input": _now}),
-    "torch.cuda": (_patches.CUDA, {"input": _tap}),
+    "torch.cuda": (_patches.CUDA, {"input": _tap, "fact": Named(gpu.fact_tap)}),
+    "torch.accelerator": (_patches.ACCELERATOR, {"fact": Named(gpu.fact_tap)}),
     "torch": (_patches.TORCH_SAVE, {"save": filesystem.saving_tap}),
 }
 
