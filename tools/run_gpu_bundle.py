@@ -4,9 +4,11 @@ It installs the wheels beside it into a temporary environment, and needs no netw
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
+import re
 import site
 import subprocess
 import sys
@@ -37,6 +39,11 @@ def parse() -> argparse.Namespace:
 
 def install_and_run() -> int:
     began = time.time()
+    (wheel,) = (wheels := HERE / "wheels").glob("viceroy_mesh-*.whl")
+    if (tag := wheel.name.split("-")[2]) != "cp{}{}".format(*sys.version_info):
+        sys.exit(f"This bundle is for Python 3.{tag[3:]}, and this is {platform.python_version()}.")
+    if not importlib.util.find_spec("torch"):
+        sys.exit(f"{sys.executable} has no torch. Run this with the Python that you train with.")
     with tempfile.TemporaryDirectory(prefix="viceroy-gpu-") as prefix:
         venv.create(prefix, symlinks=True)
         # For torch. A venv's "system" packages would not be those of the venv that runs this.
@@ -49,8 +56,7 @@ def install_and_run() -> int:
         unwanted = ("PYTHONPATH", "JUPYTER_PATH")
         environment = {name: value for name, value in os.environ.items() if name not in unwanted}
         environment["PATH"] = f"{prefix}/bin:{environment.get('PATH', os.defpath)}"
-        python, wheels = f"{prefix}/bin/python", HERE / "wheels"
-        (pip,), (wheel,) = wheels.glob("pip-*.whl"), wheels.glob("viceroy_mesh-*.whl")
+        python, (pip,) = f"{prefix}/bin/python", wheels.glob("pip-*.whl")
         install = [python, pip / "pip", "--isolated", "install", "-q", "--no-index", "-f", wheels]
         # Compiled as they are imported, which few of them are.
         subprocess.run([*install, "--no-compile", f"{wheel}[test]"], env=environment, check=True)
@@ -90,21 +96,16 @@ def run_tests(options: argparse.Namespace) -> int:
             limit = f"--timeout={gpu.SECONDS * options.slower}"
             tests[name] = (command(*pytest, limit), SECONDS_FOR_A_FILE)
 
-    for name, (run, seconds) in tests.items():
-        if options.names and not any(part in name for part in options.names):
-            continue
+    chosen = [name for name in tests if any(part in name for part in options.names or [""])]
+    if not chosen:
+        sys.exit(f"No test has such a name. They are: {', '.join(tests)}")
+    for name in dict.fromkeys(["machine", *chosen]):
+        run, seconds = tests[name]
         left = options.began + SECONDS_IN_ALL * options.slower - time.time()
         outcome = gpu.Outcome("failed", 0, "the 8 minutes were over before it began")
         if left > 1:
             outcome = run(min(seconds * options.slower, left))
-        status, said = outcome.status, outcome.last_line
-        if (
-            name.endswith(".py")
-            and "skipped" in said
-            and not {"passed", "failed", "error"}
-            & set(said.replace(",", " ").replace("errors", "error").split())
-        ):
-            status = "skipped"
+        status, said = summary_of(name, outcome)
         log = name.removeprefix("tests/python/").removesuffix(".py").replace("/", "-") + ".log"
         (report / log).write_text(outcome.output)
         rows.append(
@@ -112,8 +113,22 @@ def run_tests(options: argparse.Namespace) -> int:
         )
         print(line_of(rows[-1]), flush=True)
         write(report, rows, device, time.time() - options.began)
+        if said.endswith("no GPU") and not options.cpu:
+            sys.exit("This torch sees no GPU. To try the bundle without one, add --cpu.")
     print(f"The report is in {report}")
     return any(row["status"] in ("failed", "timed out") for row in rows)
+
+
+def summary_of(name: str, outcome) -> tuple[str, str]:
+    """Its status, and one line about it."""
+    if name == "doctor" and outcome.status != "timed out":
+        found = re.findall(r"^(missing|broken) +(.+?)  ", outcome.output, re.MULTILINE)
+        faults = ", ".join(f"{part} is {state}" for state, part in found)
+        return outcome.status, faults or (outcome.last_line if outcome.status == "failed" else "ok")
+    if name.endswith(".py") and re.match(r"\d+ skipped(?!.*error)", outcome.last_line):
+        reasons = re.findall(r"^SKIPPED \[\d+] \S+ (.+)", outcome.output, re.MULTILINE)
+        return "skipped", "; ".join(dict.fromkeys(reasons))
+    return outcome.status, outcome.last_line
 
 
 def line_of(row: dict) -> str:

@@ -82,4 +82,4 @@ def run(
     with scratch() as (folder, environment):
         size = "quick" if quick else "full"
         command = [sys.executable, "-m", f"{__name__}.checks", name, device, size, str(keep or "")]
-        return run_limited(command, seconds, folder, environment)
+        return run_limited([*command, str(seconds)], seconds, folder, environment)

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -92,11 +93,15 @@ def fsdp(setting: Setting) -> str:
 
 
 def graphs(setting: Setting) -> str:
-    """No thread of Viceroy's spoils the capture of a CUDA graph."""
+    """No thread of Viceroy's spoils the capture of a CUDA graph, and no hook changes one."""
     times = 5 if setting.quick else 20
     with setting.ranks() as ranks:
         counts = setting.call(ranks, "capture_graphs", times)
-    return _expect(counts == [times] * 2, f"{counts} of {times} graphs ran after a collective")
+        _expect(counts == [times] * 2, f"{counts} of {times} graphs ran after a collective")
+        eager, captured = setting.call(ranks, "train_in_a_graph")[0]
+    is_same = all(math.isclose(*pair, rel_tol=1e-5) for pair in zip(eager, captured, strict=True))
+    _expect(is_same, f"a captured step gave the weights {captured}, and not {eager}")
+    return f"{times} graphs ran after a collective, and a captured step gave the right weights"
 
 
 def hangs(setting: Setting) -> str:
@@ -106,6 +111,8 @@ def hangs(setting: Setting) -> str:
     with contextlib.ExitStack() as stack:
         meshes = [stack.enter_context(setting.ranks()) for _ in names[: 1 if setting.quick else 3]]
         for name, ranks in zip(names, meshes, strict=False):
+            if name != "skip_the_first_collective":  # Or a slow start could be the finding.
+                setting.call(ranks, "reduce_once")
             ranks.run.call(name, setting.device)
         for name, ranks in zip(names, meshes, strict=False):
             while not (found := [each for each in debug.diagnose(ranks).findings if each.victims]):
@@ -196,12 +203,25 @@ def transfers(setting: Setting) -> str:
     )
 
 
-def main(name: str, device: str, size: str, keep: str) -> None:
+def _show_the_ranks() -> None:
+    print(f"It has not ended yet.\n{debug.stacks()}", flush=True)
+    print(debug.diagnose(), flush=True)
+
+
+def main(name: str, device: str, size: str, keep: str, seconds: str = "45") -> None:
+    """It will be killed after `seconds`, so it first says where its ranks are."""
+    late = threading.Timer(float(seconds) * 0.85, _show_the_ranks)
     shutil.copy(Path(__file__).with_name("programs.py"), ".")
     Path("rank.py").write_text(_RANK)
     importlib.invalidate_caches()
     importlib.import_module("rank")  # And so torch, which the procs are forked with.
-    print(globals()[name](Setting(device, size == "quick", keep)))
+    late.start()
+    try:
+        seen = globals()[name](Setting(device, size == "quick", keep))
+    finally:  # The last line is the verdict.
+        late.cancel()
+        late.join()
+    print(seen)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from torch import nn
 
 def join(device: str) -> int:
     rank = int(os.environ["RANK"])
+    torch.set_num_threads(1)  # As under torchrun.
     if device == "cuda":
         if (count := torch.cuda.device_count()) < int(os.environ["WORLD_SIZE"]):
             # NCCL refuses two ranks on one device, unless it takes them to be on two hosts.
@@ -86,8 +87,35 @@ def capture_graphs(device: str, times: int) -> float:
     return float(count[0].item())
 
 
+def train_in_a_graph(device: str) -> list[list[float]]:
+    """The weights after four steps, and after three and one that was captured."""
+    found = []
+    for captures in (False, device == "cuda"):
+        model = nn.Linear(4, 1, bias=False, device=device)
+        nn.init.ones_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        batch = torch.full((2, 4), dist.get_rank() + 1.0, device=device)
+        drain(device)
+        # Autograd's nodes remember their stream, and a capture cannot use the default one.
+        with torch.cuda.stream(torch.cuda.Stream()) if captures else contextlib.nullcontext():
+            for _ in range(3 if captures else 4):
+                _step(model, optimizer, batch)
+        if captures:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                _step(model, optimizer, batch)
+            graph.replay()
+        found.append(model.weight[0].tolist())
+    return found
+
+
+def _step(model: Any, optimizer: Any, batch: Any) -> None:
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    dist.all_reduce(model.weight.grad)
+    optimizer.step()
+
+
 def skip_a_barrier(device: str) -> None:
-    reduce_once(device)
     while dist.get_rank() == 1:
         time.sleep(600)
     dist.barrier()
@@ -100,7 +128,6 @@ def skip_the_first_collective(device: str) -> None:
 
 
 def skip_a_batch(device: str) -> None:
-    reduce_once(device)
     while dist.get_rank() == 1:
         time.sleep(600)
     got = torch.zeros(4, device=device)
