@@ -1,3 +1,4 @@
+import functools
 import os
 import queue
 import signal
@@ -20,9 +21,12 @@ def pytest_configure():
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("also_on_fake_gpu"):
+    marked = metafunc.definition.get_closest_marker
+    if (mark := marked("also_on_fake_gpu")) and not marked("not_on_fake_gpu"):
         metafunc.fixturenames.insert(0, "backend")
-        nccl = pytest.param("nccl", marks=pytest.mark.exhaustive)
+        nccl = pytest.param(
+            "nccl", marks=[] if mark.kwargs.get("in_ci") else pytest.mark.exhaustive
+        )
         gloo = pytest.param("gloo", id=pytest.HIDDEN_PARAM)
         metafunc.parametrize("backend", [gloo, nccl], indirect=True)
 
@@ -92,6 +96,22 @@ def spawn_procs():
     yield spawn
     for procs in spawned:
         procs.stop(timeout=0.3).get(60)
+
+
+@pytest.fixture
+def spawn_gpu_procs(spawn_procs):
+    """`spawn_procs` for NCCL. With one GPU the procs share it, and NCCL takes each for a host."""
+    import torch
+
+    def share_the_gpu():
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+        os.environ.update(
+            NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+        )
+
+    if not (count := torch.cuda.device_count()):
+        pytest.skip("needs a GPU")
+    return functools.partial(spawn_procs, bootstrap=share_the_gpu if count == 1 else None)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The checks of `viceroy doctor --gpu` and of the GPU bundle."""
 
 import os
+import subprocess
 import sys
 
 import psutil
@@ -46,4 +47,36 @@ def test_doctor_fails_if_a_check_does_or_cannot_run(monkeypatch, has_gpu):
 @pytest.mark.parametrize("name", gpu.ALL)
 def test_the_variant_for_a_cpu_passes(name):
     outcome = gpu.run(name, "cpu", quick=True, seconds=280)
+    assert outcome.status == "passed", outcome.output
+
+
+# With time for a busy machine, and without the check of gloo, which the stand-in takes for NCCL.
+DOCTOR = """
+import functools, sys, torch
+from viceroy import _doctor, cli
+_doctor.gpu.run = functools.partial(_doctor.gpu.run, seconds=280)
+_doctor._CHECKS = {"torch": lambda: _doctor.Check("ok", ""), "GPU": _doctor._gpu}
+sys.exit(cli.main())
+"""
+
+
+@pytest.fixture
+def on_one_fake_gpu(on_fake_gpu, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_doctor_passes_on_the_stand_in(on_one_fake_gpu):
+    command = [sys.executable, "-c", DOCTOR, "doctor", "--gpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"GPU {name} " in done.stdout for name in gpu.QUICK), done.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["fsdp", "hangs", "replay", "large_model", "pause"])
+def test_the_rest_of_the_bundles_checks_pass_on_the_stand_in(on_one_fake_gpu, name):
+    """But for `transfers`, which needs the driver."""
+    outcome = gpu.run(name, "cuda", quick=name not in gpu.QUICK, seconds=280)
     assert outcome.status == "passed", outcome.output

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,7 +59,11 @@ def test_batches_devices_and_captures(gpu_ranks):
         (work,) = dist.batch_isend_irecv(batch)
         work.wait()
         assert got.device == torch.device("cuda", rank + 1) and torch.cuda.current_device() == 0
-        received = got.item()
+        received, threads = got.item(), []
+        leaf = torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: threads.append(Path("/proc/thread-self/comm").read_text()))
+        leaf.backward()
+        assert threads == ["pt_autograd_0\n"]
         other = threading.Thread(target=pytest.raises, args=(RuntimeError, work.is_completed))
         capture = torch.cuda.graph(torch.cuda.CUDAGraph())
         with pytest.raises(RuntimeError, match="during capture"), capture:

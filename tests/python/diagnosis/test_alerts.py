@@ -88,6 +88,7 @@ def saved_report(folder):
     return path.read_text()
 
 
+@pytest.mark.also_on_fake_gpu
 def test_a_torchrun_job_saves_its_diagnosis_before_a_timeout_ends_it(hung_job, tmp_path):
     job = hung_job("2")
     _, errors = job.communicate(timeout=120)
@@ -100,6 +101,7 @@ def test_a_torchrun_job_saves_its_diagnosis_before_a_timeout_ends_it(hung_job, t
 
 
 @pytest.mark.parametrize("whom", ["the controller", "every process"])
+@pytest.mark.also_on_fake_gpu
 def test_a_torchrun_job_saves_its_diagnosis_at_sigterm(hung_job, tmp_path, whom):
     job = hung_job("600")
     command = [sys.executable, "-m", "viceroy", "diagnose", "--controller", str(job.pid), "--json"]

@@ -13,6 +13,8 @@ import torch.distributed as dist
 import faulty_jobs as jobs
 from viceroy.actor import ActorError, SupervisionError
 
+pytestmark = pytest.mark.also_on_fake_gpu
+
 
 def told(error):
     return "\n".join([str(error), *getattr(error, "__notes__", [])])
@@ -70,6 +72,7 @@ def test_each_manner_of_death_is_told(world, die, phrases):
     assert [phrase for phrase in phrases if phrase not in told(raised.value)] == []
 
 
+@pytest.mark.not_on_fake_gpu("NCCL hangs or gives junk")
 def test_a_mismatch_that_makes_gloo_abort_is_blamed_on_the_odd_rank(world, expect):
     ranks = world()
     with pytest.raises(SupervisionError) as raised:
@@ -78,6 +81,7 @@ def test_a_mismatch_that_makes_gloo_abort_is_blamed_on_the_odd_rank(world, expec
     expect(ranks, "collective_mismatch", [1], "float32[4096]", "float32[16]", "SIGABRT")
 
 
+@pytest.mark.also_on_fake_gpu(in_ci=True)
 def test_a_rank_that_raises_is_named_while_its_peers_hang(world):
     def program(rank):
         model = jobs.small_ddp_model()

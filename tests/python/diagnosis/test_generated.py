@@ -38,6 +38,7 @@ def test_a_planted_fault_gives_the_planted_rank(fault, seeds):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("seed", "fault"), list(enumerate([None, None, *FAULTS])))
+@pytest.mark.also_on_fake_gpu
 def test_real_ranks_give_the_same_answer(world, tmp_path, seed, fault):
     program = generate(seed, fault)
     (path := tmp_path / "program.py").write_text(program.source)

@@ -17,6 +17,8 @@ from viceroy._runtime.core import services, targets
 from viceroy.actor import Actor, Channel, current_rank, endpoint, hosts_from_config
 from viceroy.spmd import setup_torch_elastic_env
 
+pytestmark = pytest.mark.also_on_fake_gpu
+
 MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
 HANGS = {
     jobs.fewer_batches: (MISSING, [2], "idle, having returned from run", ".backward()`", "against"),
@@ -57,7 +59,6 @@ def _impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("program", HANGS, ids=lambda program: program.__name__)
-@pytest.mark.also_on_fake_gpu
 def test_names_the_culprit_of(world, expect, program):
     ranks = world()
     ranks.run.call(program)
@@ -74,6 +75,7 @@ def test_with_two_ranks_both_sides_are_described(world, expect):
     expect(ranks, MISMATCH, [0, 1], "rank 0 called all_reduce", "rank 1 called broadcast")
 
 
+@pytest.mark.also_on_fake_gpu(in_ci=True)
 def test_with_two_ranks_the_source_can_single_one_out(world, expect):
     ranks = world(2)
     ranks.run.call(jobs.barrier_on_rank_zero)
@@ -179,6 +181,7 @@ class Caller(Actor):
         return other.ask.call_one(back, other).get()
 
 
+@pytest.mark.not_on_fake_gpu("it has no tensors")
 def test_actors_that_call_each_other(spawn_procs, expect):
     callers = spawn_procs({"gpus": 3}).spawn("callers", Caller)
     callers.slice(gpus=0).ask.call_one(callers.slice(gpus=2), callers.slice(gpus=0))
@@ -227,11 +230,13 @@ class SlowToStart(Actor):
             threading.Event().wait()
 
 
+@pytest.mark.not_on_fake_gpu("it has no tensors")
 def test_an_actor_whose_constructor_blocks(spawn_procs, expect):
     actors = spawn_procs(3).spawn("starters", SlowToStart)
     expect(actors, "stuck", [1], "has not started", "`threading.Event().wait()`")
 
 
+@pytest.mark.not_on_fake_gpu("it has no tensors")
 def test_an_actor_whose_import_blocks(spawn_procs, expect, tmp_path, monkeypatch):
     (tmp_path / "slow_import.py").write_text(
         "import os, time\n"
@@ -280,19 +285,24 @@ def test_a_host_that_is_cut_off(spawn_procs, world, expect):
         os.kill(agent, signal.SIGCONT)
 
 
-@pytest.mark.parametrize("name", ["skip_a_barrier", "skip_a_batch"])
+@pytest.mark.not_on_fake_gpu("it is there already")
+@pytest.mark.parametrize("name", ["skip_a_barrier", "skip_the_first_collective", "skip_a_batch"])
 def test_under_nccl_the_rank_that_stays_away_is_named(on_fake_gpu, world, expect, name):
     def program(rank):
         assert dist.get_backend() == "nccl"
-        dist.barrier()
+        if name != "skip_the_first_collective":
+            dist.barrier()
         if rank == 1:
             threading.Event().wait()
         if name == "skip_a_barrier":
             dist.barrier()
+        if name == "skip_the_first_collective":
+            dist.all_reduce(torch.ones(4, device="cuda"))
         got = torch.zeros(4, device="cuda")
         dist.batch_isend_irecv([dist.P2POp(dist.irecv, got, 1)])[0].wait()
         got.tolist()
 
     ranks = world(2)
     ranks.run.call(program)
-    expect(ranks, "stuck", [1], "barrier" if name == "skip_a_barrier" else "recv", victims=[0])
+    operation = {"skip_a_barrier": "barrier #2", "skip_a_batch": "recv"}.get(name, "all_reduce #1")
+    expect(ranks, "stuck", [1], operation, victims=[0])

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,6 +15,7 @@ def functions_of(stack, definitions):
         stack = definitions[stack]["caller"]
 
 
+@pytest.mark.also_on_fake_gpu(in_ci=True)
 def test_an_entry_has_its_thread_its_stack_and_its_sizes_for_each_peer(world):
     def program(rank):
         def exchange():

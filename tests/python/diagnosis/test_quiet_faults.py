@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Join
 import faulty_jobs as jobs
 from viceroy import debug
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.also_on_fake_gpu]
 
 QUIET = {
     jobs.different_dtypes: ("collective_mismatch", [3], "int32[4]", "float32[4]"),
@@ -32,7 +32,6 @@ def test_names_the_culprit_of(world, expect, program):
     expect(ranks, *QUIET[program])
 
 
-@pytest.mark.also_on_fake_gpu
 def test_replicas_are_compared_on_request(world, expect):
     ranks = world()
     ranks.run.call(jobs.drifting_replicas).get()

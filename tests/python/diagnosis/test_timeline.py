@@ -2,12 +2,14 @@ import itertools
 import json
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from viceroy import debug
 
 
+@pytest.mark.also_on_fake_gpu
 def test_calls_and_collectives_are_saved_as_trace_events(world, tmp_path):
     def program(rank):
         time.sleep(0.3 * rank)

@@ -21,6 +21,8 @@ from watched_job import Jobs
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
+pytestmark = pytest.mark.also_on_fake_gpu
+
 MISSING, MISMATCH = "missing_from_collective", "collective_mismatch"
 
 

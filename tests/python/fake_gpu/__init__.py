@@ -11,13 +11,13 @@ import contextlib
 import functools
 import gc
 
-from fake_gpu import cuda, memory, nccl, streams, tensors
+from fake_gpu import autograd, cuda, memory, nccl, streams, tensors
 
 
 @functools.cache
 def install():
     """After torch has been imported, and before Viceroy hooks it."""
-    for part in (memory, tensors, cuda, nccl):
+    for part in (memory, tensors, cuda, nccl, autograd):
         part.install()
 
 
@@ -31,6 +31,11 @@ def held():
 def waits():
     """Each time that a thread has waited for the device, as "thread file:line"."""
     return list(streams.waits)
+
+
+def captured():
+    """Each operator that a CUDA graph has taken in, as "name file:line"."""
+    return list(streams.captured)
 
 
 def contexts():

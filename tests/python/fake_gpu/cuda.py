@@ -1,7 +1,9 @@
-"""`torch.cuda`, and the one function of the driver that torch has no name for."""
+"""`torch.cuda`, and the functions of the driver that Viceroy calls itself."""
 
 import contextlib
 import ctypes
+import functools
+import inspect
 import types
 
 import torch
@@ -25,6 +27,7 @@ def _outside_torch(name, answer, owner=torch.cuda):
 
     def ask(*args, **kwargs):
         frame = streams.caller()
+        frame = frame.f_back if frame.f_code.co_name == "tapped" else frame  # Viceroy's.
         is_told = not streams.is_torch(frame) or frame.f_code.co_name in _TOLD_OF_THE_DEVICE
         return (answer if is_told else original)(*args, **kwargs)
 
@@ -32,6 +35,8 @@ def _outside_torch(name, answer, owner=torch.cuda):
 
 
 def _set_device(device):
+    if streams.index_of(device) >= streams.DEVICES:
+        raise RuntimeError("CUDA error: invalid device ordinal")
     streams.thread.device = streams.index_of(device)
     streams.touch(streams.thread.device)
 
@@ -60,15 +65,40 @@ def _exchange_capture_mode(mode):
     return 0
 
 
+def _count_devices(count):
+    ctypes.cast(count, ctypes.POINTER(ctypes.c_int))[0] = streams.DEVICES
+    return 0
+
+
 class _Library(ctypes.CDLL):
     def __new__(cls, name, *args, **kwargs):
         if name == "libcuda.so.1":
-            return types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=_exchange_capture_mode)
+            return types.SimpleNamespace(
+                cuInit=lambda flags: 0,
+                cuDeviceGetCount=_count_devices,
+                cuThreadExchangeStreamCaptureMode=_exchange_capture_mode,
+            )
         return super().__new__(cls)
+
+
+def _enable_for_the_device(kind):
+    """torch would turn it off, since it is told of no GPU."""
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def initialize(self, *args, **kwargs):
+        given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+        original(**given | {list(inspect.signature(original).parameters)[1]: "cpu"})
+
+    kind.__init__ = initialize
 
 
 def install():
     ctypes.CDLL = _Library
+    _enable_for_the_device(torch.autocast)
+    _enable_for_the_device(torch.amp.GradScaler)
+    torch.accelerator.set_device_index = _set_device
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: 0
     torch.version.cuda = "13.0"
     cuda = torch.device("cuda")
     _outside_torch("is_available", lambda: True, torch.accelerator)
@@ -100,6 +130,8 @@ def install():
         "max_memory_allocated": lambda device=None: 0,
         "mem_get_info": lambda device=None: (1 << 30, 80 << 30),
         "get_device_properties": _properties,
+        "get_device_capability": lambda device=None: (9, 0),
+        "is_bf16_supported": lambda including_emulation=True: True,
         "get_device_name": lambda device=None: _properties(device).name,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),

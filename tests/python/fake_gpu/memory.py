@@ -189,6 +189,8 @@ def _run(func, args, kwargs):
     if memories and not is_factory:
         streams.touch(place)
         stream = streams.current_stream(place)
+        if streams.is_capturing():
+            streams.captured.append(f"{name} {streams.place_of_caller()}")
         if func is aten.copy_.default and not memory_of(args[0]):
             return _copy_to_host(stream, *args, **kwargs)
         uploads = func is aten.copy_.default and len(memories) == 1 and not any(args[2:])
@@ -199,7 +201,8 @@ def _run(func, args, kwargs):
             streams.wait_until(lambda: not any(each.queued for each in memories), counts=False)
         for tensor in given:
             settle(tensor)
-        if any(each.shadow is not None for each in memories):
+        may_assert = func is aten.index.Tensor and not reads  # Which only the device can notice.
+        if may_assert or any(each.shadow is not None for each in memories):
             if not reads:
                 return _enqueue(stream, func, args, kwargs)
             # Another stream is still at work on them.

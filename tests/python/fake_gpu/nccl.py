@@ -152,6 +152,9 @@ class _Communicator:
             store.set("id", "ncclUniqueId")
         else:
             store.get("id")  # With the store's own timeout. What follows has none.
+        # With more devices this is not checked, so that tests for gloo need not choose theirs.
+        if streams.DEVICES == 1 and store.add(f"host {os.environ.get('NCCL_HOSTID')}", 1) > 1:
+            raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
         self.gloo = dist.ProcessGroup(store, rank, size)
         kind = dist.ProcessGroup.BackendType.GLOO
         self.gloo._set_default_backend(kind)
@@ -357,6 +360,16 @@ def _joining(original):
     return join
 
 
+def _on_any_device(original):
+    """Given `device_ids`, torch would look for a real one."""
+
+    @functools.wraps(original)
+    def call(*args, device_ids=None, **kwargs):
+        return original(*args, **kwargs)
+
+    return call
+
+
 def _split(group, backend, ranks, timeout=None, opts=None, group_name=None, **_):
     """ncclCommSplit waits for every rank of the parent."""
     backend.communicator(streams.thread.device).gloo.barrier().wait()
@@ -427,4 +440,6 @@ def install():
     torch.cuda.nccl.version = lambda: (2, 28, 9)
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")  # Nothing here dumps.
     c10d._new_process_group_helper = _making_groups(c10d._new_process_group_helper)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    dist.barrier, ddp.__init__ = _on_any_device(dist.barrier), _on_any_device(ddp.__init__)
     dist.init_process_group = c10d.init_process_group = _joining(c10d.init_process_group)

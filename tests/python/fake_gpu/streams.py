@@ -10,12 +10,13 @@ from time import monotonic
 
 import torch
 
-DEVICES = 8
+DEVICES = len(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(","))
 _GLOBAL, _THREAD_LOCAL, _RELAXED = range(3)  # CUstreamCaptureMode
 _PR_SET_NAME = 15
 
 changed = threading.Condition()
 waits = []
+captured = []
 contexts = set()
 sync_debug_mode = 0
 _busy = set()
@@ -197,14 +198,18 @@ def is_torch(frame):
     return frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
 
 
+def place_of_caller():
+    """The innermost line outside torch and the stand-in."""
+    frame = caller()
+    while is_torch(frame) or frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "native code"
+
+
 def wait_until(is_over, counts=True):
     """Blocks the host. It counts even if the device happens to be idle."""
     if counts:
-        frame = caller()
-        while is_torch(frame) or frame and frame.f_globals.get("__package__") == __package__:
-            frame = frame.f_back
-        place = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "native code"
-        waits.append(f"{threading.current_thread().name} {place}")
+        waits.append(f"{threading.current_thread().name} {place_of_caller()}")
         check_capture("a synchronizing operation", is_capturing())
         if sync_debug_mode == 2:
             raise RuntimeError("called a synchronizing CUDA operation")

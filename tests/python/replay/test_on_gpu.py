@@ -1,5 +1,6 @@
 """Ranks on the stand-in for a GPU get the replay that ranks on a CPU get, and never wait for it."""
 
+import linecache
 import time
 
 import pytest
@@ -71,12 +72,61 @@ def test_training_never_waits_and_its_replay_is_checked(job, spawn, kind, wrappe
     assert (result.outcome, str(result.error)) == ("reproduced", str(error.exception)), str(result)
 
 
+@pytest.mark.parametrize(
+    ("rank", "kind", "settings"), [(0, "history", ""), (1, "step", "budget=4MiB")]
+)
+def test_a_script_for_gpus_has_a_checked_replay_on_a_cpu(
+    job, on_fake_gpu, script, rank, kind, settings
+):
+    trace, printed = script.run("for_gpus.py", rank, settings=settings)
+    assert "stopped recording" not in printed
+    manifest = Tape(trace).manifest
+    assert (manifest.get("kind", "history"), manifest["actor"]["rank"]) == (kind, rank)
+    assert manifest["gpu"] == "Stand-in"
+    reductions = [
+        digest.decode(fields[2])
+        for each, fields in Tape(trace)
+        if each == records.COLLECTIVE and fields[1].startswith(b"all_reduce")
+    ]
+    assert reductions and all(digest.is_array(given) for (given,) in reductions)
+    result = job.replay(trace)
+    assert result.outcome == "reproduced", f"{result}\n{printed}"
+    assert f"ValueError: {result.error}" in printed
+
+
+@exhaustive
+def test_a_scripts_device_side_assert_replays_on_its_line(job, on_fake_gpu, script):
+    trace, printed = script.run("for_gpus.py assert")
+    assert "device-side assert" in printed
+    result = job.replay(trace)
+    assert (result.outcome, result.failure["type"]) == ("reproduced", "IndexError"), str(result)
+    assert result.frames[-1].code.startswith("picked = ")
+
+
 def test_a_device_side_assert_replays_as_an_error_on_its_line(job, spawn):
     error = job.error_of(spawn("history").look_up_too_far.call())
     assert "device-side assert" in str(error.exception)
     result = job.replay(error.trace)
     assert (result.outcome, result.failure["type"]) == ("reproduced", "IndexError"), str(result)
     assert result.frames[-1].code == "picked = weights[shift]"
+
+
+def captured_operators():
+    import fake_gpu
+
+    return fake_gpu.captured()
+
+
+@pytest.mark.parametrize("kind", ["step", pytest.param("history", marks=exhaustive)])
+def test_recording_keeps_no_storage_and_adds_no_operator_to_a_cuda_graph(spawn, kind):
+    ranks = spawn(kind)
+    assert list(ranks.gather_and_drop.call().get(200).values()) == [[True] * 4] * 2
+    ranks.capture.call().get(200)  # It raises if a query or a wait has spoilt the capture.
+    for operators in on_each(ranks, captured_operators):
+        assert any(each.startswith("native_batch_norm_backward") for each in operators)
+        places = [each.partition(" ")[2].rpartition(":") for each in operators]
+        ours = [linecache.getline(file, int(n)) for file, _, n in places if "/viceroy/" in file]
+        assert [line for line in ours if "original(" not in line] == []  # Those are torch's own.
 
 
 @exhaustive

@@ -13,6 +13,8 @@ from viceroy._commands.replay import Options, perform
 from viceroy._replay.play.debugging import ReplayDebugger
 from viceroy._replay.play.launch import Plan
 
+pytestmark = pytest.mark.also_on_fake_gpu
+
 WEIGHTS = 4 * (2 * 2048 * 32 + 2048 + 2 * (2 * 32 * 256 + 256 + 32))  # Of with_torch.py's model.
 
 
@@ -226,7 +228,6 @@ def learner(job):
     return learner
 
 
-@pytest.mark.also_on_fake_gpu
 def test_an_actors_step_survives_the_calls_that_were_queued_behind_it(job, learner):
     learner.load.call_one()
     failing = learner.step.call_one(0)
@@ -238,7 +239,6 @@ def test_an_actors_step_survives_the_calls_that_were_queued_behind_it(job, learn
     assert (result.outcome, str(result.error)) == ("reproduced", str(error.exception)), str(result)
 
 
-@pytest.mark.also_on_fake_gpu
 def test_weights_that_have_moved_leave_a_layer_that_can_be_mended(job, learner):
     error = job.error_of(learner.meddle.call_one())
     assert "the weights have changed since its step began" in error.__notes__[-2]

@@ -12,6 +12,8 @@ from viceroy._replay.format.tape import Tape
 from viceroy._replay.play.debugging import ReplayDebugger
 from viceroy._replay.play.launch import Plan
 
+pytestmark = pytest.mark.also_on_fake_gpu
+
 
 def has_a_gap(trace):
     return any(kind == records.GAP for kind, _ in Tape(trace))
@@ -106,7 +108,6 @@ def test_a_torchrun_script_leaves_a_bounded_trace(job, run_script, monkeypatch):
 
 
 @pytest.mark.parametrize(("workers", "epochs"), [(2, 2), (0, 40)])
-@pytest.mark.also_on_fake_gpu
 def test_shuffled_batches_come_back_with_the_dataset_gone(job, workers, epochs):
     viceroy.replay.configure(budget="600KiB")
     (job.folder / "data").mkdir()
@@ -189,6 +190,7 @@ def pretend_to_have_a_gpu():
 @pytest.mark.parametrize(
     "real", [pytest.param(True, marks=pytest.mark.gpu), False], ids=["real", "pretended"]
 )
+@pytest.mark.not_on_fake_gpu("it has a GPU of its own")
 def test_a_full_recording_from_a_gpu_replays_without_one(job, monkeypatch, real):
     if real != torch.cuda.is_available():
         pytest.skip("needs a GPU" if real else "this machine has a real GPU")

@@ -113,9 +113,8 @@ def test_a_split_model_stops_at_a_breakpoint_and_replays_from_a_checkpoint(
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("name", ["dp", "tp", "pp"])
-def test_a_split_model_trains_on_gpus(spawn_procs, name):
-    trainers = spawn_procs({name: 2}).spawn("trainers", Trainer, "cuda")
+def test_a_split_model_trains_on_gpus(spawn_gpu_procs, name):
+    trainers = spawn_gpu_procs({name: 2}).spawn("trainers", Trainer, "cuda")
     first, later = (trainers.train.call(steps).get(120).item(**{name: 0}) for steps in (1, 30))
     assert later < first

@@ -281,9 +281,8 @@ def test_importing_viceroy_leaves_torch_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_on_gpus(spawn_procs, shards):
-    procs, side = spawn_procs(2), viceroy.Stream("side")
+def test_on_gpus(spawn_gpu_procs, shards):
+    procs, side = spawn_gpu_procs(2), viceroy.Stream("side")
     with procs.activate():
         model = nn.Linear(4, 4).cuda()
         model(torch.ones(4, device="cuda") * procs.rank_tensor("gpus")).sum().backward()
@@ -291,5 +290,5 @@ def test_on_gpus(spawn_procs, shards):
         with borrow, side.activate():
             gradient.reduce_("gpus", "avg")
         where = viceroy.remote(lambda tensor: tensor.device.index).call(model.weight).get(60)
-    assert list(where.values()) == [0, 1]
+    assert list(where.values()) == [0, 1 % torch.cuda.device_count()]
     assert torch.equal(inspect(model.weight.grad), torch.full((4, 4), 0.5))

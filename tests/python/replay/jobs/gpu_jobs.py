@@ -1,5 +1,8 @@
 """A training job that never reads its GPU, and the ways in which it fails."""
 
+import sys
+import weakref
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -58,6 +61,26 @@ class Rank(Actor):
             weights = torch.ones(4, device="cuda")
             picked = weights[shift]
             print(picked.sum().item())
+
+    @endpoint
+    def gather_and_drop(self):
+        """As FSDP does for each layer, while the device is behind."""
+        storages, gpu = [], sys.modules["fake_gpu"]
+        with gpu.held():
+            for size in (4, 1024):
+                shard, whole = torch.ones(size, device="cuda"), torch.empty(2 * size, device="cuda")
+                dist.all_gather_into_tensor(whole, shard, async_op=True).wait()
+                dist.reduce_scatter_tensor(shard, whole)
+                storages += [weakref.ref(each.untyped_storage()) for each in (shard, whole)]
+                del shard, whole
+            return list(map(gpu.is_freed, storages))
+
+    @endpoint
+    def capture(self):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            self.loss().backward()
+            self.optimizer.step()
+            dist.all_reduce(self.total)
 
     @endpoint
     def skip(self):
