@@ -1,6 +1,7 @@
 """A torchrun script that takes as many steps as its driver asks for, and answers in JSON."""
 
 import functools
+import inspect
 import json
 import resource
 import socket
@@ -46,10 +47,11 @@ def seconds_to_issue(depth: int) -> float:
     if depth:
         return seconds_to_issue(depth - 1)
     tensor, times = torch.ones(16), []
+    clock = inspect.unwrap(time.thread_time)  # Or the recorder writes down each reading.
     for _ in range(20):
-        begun = time.thread_time()
+        begun = clock()
         work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
-        times.append(time.thread_time() - begun)
+        times.append(clock() - begun)
         work.wait()
     time.sleep(0.02)  # Collectives alone would use up the recorder's share of the time.
     return statistics.median(times)

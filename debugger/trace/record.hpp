@@ -17,6 +17,11 @@ inline constexpr std::uint8_t gap_kind = 2;       // Records were dropped here.
 inline constexpr std::uint8_t failure_kind = 3;   // JSON: an exception and its frames.
 inline constexpr std::uint8_t message_kind = 20;
 inline constexpr std::uint8_t return_kind = 21;
+inline constexpr std::uint8_t collective_kind = 24;
+inline constexpr std::uint8_t result_kind = 40;
+inline constexpr std::uint8_t wanted_kind = 43;
+/// Of `marshal`, for digests. What later versions write depends on reference counts.
+inline constexpr int digest_version = 2;
 
 /// A file that is no trace, a damaged one, or one that this build cannot read.
 class Unusable : public std::runtime_error {

@@ -8,22 +8,11 @@ constexpr std::size_t kMostRemembered = 20'000;
 
 PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
 
-py::object steal(void* object) {
-  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
-}
-
-py::object caller_of(py::handle frame) { return steal(PyFrame_GetBack(as_frame(frame))); }
-
-std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
-  hash = (hash ^ word) * 0x9E37'79B9'7F4A'7C15;
-  return hash ^ (hash >> 32);
-}
-
 /// A hash of the code and the instruction of each frame, from this one outwards.
 std::uint64_t key_of(py::object frame) {
   std::uint64_t key = 1;
   for (; frame; frame = caller_of(frame)) {
-    const py::object code = steal(PyFrame_GetCode(as_frame(frame)));
+    const py::object code = code_of(frame);
     key = mix(key, reinterpret_cast<std::uintptr_t>(code.ptr()));
     key = mix(key, static_cast<std::uint64_t>(PyFrame_GetLasti(as_frame(frame))));
   }
@@ -80,7 +69,7 @@ void CallSites::keep_codes(py::handle innermost) {
   }
   for (auto frame = py::reinterpret_borrow<py::object>(innermost); frame;
        frame = caller_of(frame)) {
-    const py::object code = steal(PyFrame_GetCode(as_frame(frame)));
+    const py::object code = code_of(frame);
     codes_.emplace(code.ptr(), code);
   }
 }

@@ -5,8 +5,8 @@
 #include "call_sites.hpp"
 #include "ledger/finite.hpp"
 #include "ledger/ring.hpp"
-#include "objects.hpp"
 #include "submodule.hpp"
+#include "tensors.hpp"
 
 namespace py = pybind11;
 namespace ledger = viceroy::ledger;
@@ -18,17 +18,6 @@ using ledger::State;
 
 namespace {
 using Clock = std::chrono::steady_clock;
-using Numbers = std::vector<std::int64_t>;
-
-Numbers numbers_in(py::handle sequence) {
-  Numbers numbers;
-  const py::object items = checked(PySequence_Fast(sequence.ptr(), "not a sequence"));
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items.ptr()); ++i)
-    numbers.push_back(integer(PySequence_Fast_GET_ITEM(items.ptr(), i)));
-  return numbers;
-}
-
-std::int64_t elements_of(py::handle tensor) { return integer(call_method(tensor, "numel"_id)); }
 
 /// What all_to_all_single sends to each peer, or receives from each.
 Numbers split(py::handle tensor, py::handle rows, std::size_t peers) {
@@ -147,12 +136,8 @@ class Writer {
     Finiteness worst = Finiteness::finite;
     for (const py::handle tensor : tensors) {
       const std::optional<ledger::Format> format = dtype_of(tensor).format;
-      if (!format || !is_true(get(tensor, "is_cpu"_id)) ||
-          !get(tensor, "layout"_id).is(get(owner_, "strided"_id)) ||
-          !is_true(call_method(tensor, "is_contiguous"_id)))
-        continue;
-      if (const void* data = PyLong_AsVoidPtr(call_method(tensor, "data_ptr"_id).ptr()))
-        worst = std::max(worst, ledger::scan(data, elements_of(tensor), *format));
+      if (const auto bytes = format ? bytes_of(tensor) : std::nullopt)
+        worst = std::max(worst, ledger::scan(bytes->data(), elements_of(tensor), *format));
     }
     return worst;
   }
@@ -190,11 +175,6 @@ class Writer {
   bool has_alarm = false;
 
  private:
-  struct Dtype {
-    std::string name;
-    std::optional<ledger::Format> format;
-  };
-
   /// Its entry, doubled, plus one if it had a sequence number. 0 if it has none.
   std::uint64_t note_of(py::handle collective) const {
     const py::handle note = find(get(collective, "notes"_id), "entry"_id);
@@ -206,19 +186,6 @@ class Writer {
     const py::tuple known = groups_[group];
     known[1].cast<Ring&>().set_sequence(integer(known[2]), integer(get(group, "issued"_id)));
     return static_cast<std::uint32_t>(integer(known[0]));
-  }
-
-  const Dtype& dtype_of(py::handle tensor) {
-    const py::object dtype = get(tensor, "dtype"_id);  // torch never frees one.
-    if (const auto found = dtypes_.find(dtype.ptr()); found != dtypes_.end()) return found->second;
-    Dtype known{std::string(py::str(dtype)).substr(std::string_view("torch.").size()), {}};
-    using enum ledger::Format;
-    for (const auto& [name, format] : {std::pair("float16", float16),
-                                       {"bfloat16", bfloat16},
-                                       {"float32", float32},
-                                       {"float64", float64}})
-      if (known.name == name) known.format = format;
-    return dtypes_.emplace(dtype.ptr(), std::move(known)).first->second;
   }
 
   /// What must be the same on every rank, such as "float32[4, 8]".
@@ -237,10 +204,7 @@ class Writer {
       alike = numbers_in(get(tensors[i], "shape"_id)) == first;
     if (alike) {
       if (tensors.size() > 1) text = std::to_string(tensors.size()) + " × " + text;
-      text += first.empty() ? "[1" : "[";
-      for (std::size_t dim = 0; dim < first.size(); ++dim)
-        text.append(dim > 0 ? ", " : "").append(std::to_string(first[dim]));
-      text += ']';
+      text += first.empty() ? "[1]" : shape_text(first);
     } else {
       std::int64_t total = 0;
       for (const py::handle tensor : tensors) total += elements_of(tensor);
@@ -255,7 +219,6 @@ class Writer {
   py::dict groups_;  // For each: its number, and the ring and the entry of its making.
   CallSites sites_;
   Ring* ring_ = nullptr;
-  std::unordered_map<PyObject*, Dtype> dtypes_;
   std::chrono::duration<double> collecting_{};
   Clock::time_point collection_began_;
 };

@@ -68,6 +68,22 @@ inline pybind11::handle find(pybind11::handle dict, pybind11::handle key) {
   return value;
 }
 
+inline std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
+  hash = (hash ^ word) * 0x9E37'79B9'7F4A'7C15;
+  return hash ^ (hash >> 32);
+}
+
+/// A null object for the outermost frame.
+inline pybind11::object caller_of(pybind11::handle frame) {
+  PyFrameObject* caller = PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+  return pybind11::reinterpret_steal<pybind11::object>(reinterpret_cast<PyObject*>(caller));
+}
+
+inline pybind11::object code_of(pybind11::handle frame) {
+  PyCodeObject* code = PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+  return pybind11::reinterpret_steal<pybind11::object>(reinterpret_cast<PyObject*>(code));
+}
+
 /// A variable of a function's frame, or None. Python 3.12's `f_locals` would copy them all, and the
 /// copy keeps tensors alive that the function has dropped.
 inline pybind11::object variable_of(pybind11::handle frame, pybind11::handle name) {

@@ -242,6 +242,10 @@ void bind_constants(py::module_& module) {
   module.attr("FAILURE") = trace::failure_kind;
   module.attr("MESSAGE") = trace::message_kind;
   module.attr("RETURN") = trace::return_kind;
+  module.attr("COLLECTIVE") = trace::collective_kind;
+  module.attr("RESULT") = trace::result_kind;
+  module.attr("WANTED") = trace::wanted_kind;
+  module.attr("DIGEST_VERSION") = trace::digest_version;
   module.attr("LOOK") = static_cast<int>(trace::Access::look);
   module.attr("READ") = static_cast<int>(trace::Access::read);
   module.attr("UPDATE") = static_cast<int>(trace::Access::update);
@@ -302,11 +306,6 @@ void bind(py::module_& module) {
       "hash",
       [](py::handle data, std::uint64_t seed) { return trace::hash(Bytes(data).view(), seed); },
       py::arg("data"), py::arg("seed") = 0);
-  module.def("summarize_floats", [](std::uintptr_t address, std::size_t count, std::size_t step) {
-    const auto [sum, norm, hash] =
-        trace::summarize_sample({reinterpret_cast<float*>(address), count}, step);
-    return std::tuple(sum, norm, hash);
-  });
   module.def("memory_at", [](std::uintptr_t address, py::ssize_t size) {
     return py::memoryview::from_memory(reinterpret_cast<void*>(address), size);
   });

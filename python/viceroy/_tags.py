@@ -109,6 +109,9 @@ _HOMES = {
     "viceroy.replay._state.owncode": "viceroy._replay.state.own_code",
     "viceroy.replay._state.progress": "viceroy._replay.inputs.progress",
     "viceroy.replay._state.step_checkpoint": "viceroy._replay.state.step_checkpoint",
+    "viceroy.replay._state.step_checkpoint:_refill_now": (
+        "viceroy._replay.state.unchanged:refill_now"
+    ),
     "viceroy.replay.anchors": "viceroy._replay.state.anchors",
     "viceroy.replay.checkpoint": "viceroy._replay.state.checkpoint",
     "viceroy.replay.checkpoint:_anchor": "viceroy._replay.state.checkpoint:anchor",

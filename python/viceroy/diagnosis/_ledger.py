@@ -38,7 +38,6 @@ class _Input(NamedTuple):
 
 class Ledger(Subscriber):
     # For the writer.
-    strided = torch.strided
     name_of_this_thread = staticmethod(name_of_this_thread)
 
     def __init__(self, files: LedgerFiles, before_timeout: Callable[[str, float], None]) -> None:

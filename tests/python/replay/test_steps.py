@@ -179,6 +179,33 @@ def test_the_first_step_with_a_nan_is_kept_though_the_job_runs_on(job, script, w
     assert job.replay(trace, source_map={"with_torch.py": source}).outcome == "completed"
 
 
+WIDE = """
+import os, torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2048, 1024))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+for step in range(1000):
+    loss = model(torch.randn(1, 2048)).square().mean()
+    if step == int(os.environ["FAIL_STEP"]) and dist.get_rank() == 0:
+        raise ValueError(loss.item().hex())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "kind"), [pytest.param(5, None, marks=pytest.mark.exhaustive), (90, "step")]
+)
+def test_a_history_that_copies_too_much_gives_way_to_steps(job, script, step, kind):
+    (job.folder / "wide.py").write_text(WIDE)
+    trace, printed = script.run("wide.py", 0, step, "time_budget=0.001")
+    assert manifest_of(trace).get("kind") == kind
+    assert_reproduces(job, trace, printed)
+
+
 ACTORS = """
 import torch
 from torch import nn

@@ -4,16 +4,15 @@ None of that need be copied. Reduced gradients stay in their buckets, and what F
 other ranks' shards, which stand still while they wait.
 """
 
+import enum
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any
 
 from viceroy import _device, _patches
-from viceroy._collectives import Collective
-from viceroy._features import FSDP
 from viceroy._native.collectives import variable_of
 from viceroy._replay.format import attachments, tensors
 from viceroy._replay.inputs.journal import current
@@ -21,7 +20,6 @@ from viceroy._torch import autograd, fsdp, training
 
 WEIGHTS_INPUT = "the weights of rank 0"
 
-_DEEPEST = 12  # Frames from a subscriber to whoever called torch.distributed.
 _GRADIENTS = (fsdp.reduce_function, autograd.backward_function)
 _PASSING = ("torch.distributed.", training.private_modules, "torch.utils.", "deepspeed.")
 _OF_DDP = ("torch.distributed.algorithms.", "deepspeed.runtime.zero.", "deepspeed.runtime.engine")
@@ -33,6 +31,7 @@ class Shards:
 
     name: str  # The same on every rank.
     parameters: list[Callable[[], Any]]  # Weak references to FSDP's own objects.
+    gathers: dict[object, Any] = field(default_factory=dict)  # The recorder's.
 
     def contribution(self) -> Any:
         """What this rank would give to the all-gather now. None if the model is gone."""
@@ -47,27 +46,29 @@ class Shards:
 _shards: dict[int, Shards] = {}  # By the id of the first parameter.
 
 
-def purpose_of(collective: Collective) -> Shards | bool:
-    """FSDP's shards for one of its all-gathers, and otherwise whether it reduces gradients. Call it
-    as the collective is issued."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals["__name__"].startswith("viceroy."):
-        frame = frame.f_back
-    for _ in range(_DEEPEST):
-        if frame is None:  # DDP's reducer, on one of autograd's threads.
-            return collective.operation == "all_reduce"
-        function, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
-        if function == fsdp.gather_function:
-            return FSDP.is_on and _shards_of(frame)
-        if function in _GRADIENTS or module.startswith(_OF_DDP):
-            return "reduce" in collective.operation
-        if not module.startswith(_PASSING):
-            return False
-        frame = frame.f_back
-    return False
+class Caller(enum.IntEnum):
+    """What a frame on the stack says of a collective's purpose."""
+
+    OURS = 0
+    PASSING = 1  # Its caller may say more.
+    GATHERING = 2
+    REDUCING = 3
+    OTHER = 4
 
 
-def _shards_of(frame: FrameType) -> Shards:
+def caller_of(frame: FrameType) -> Caller:
+    function, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+    if module.startswith("viceroy."):
+        return Caller.OURS
+    if function == fsdp.gather_function:
+        return Caller.GATHERING
+    if function in _GRADIENTS or module.startswith(_OF_DDP):
+        return Caller.REDUCING
+    return Caller.PASSING if module.startswith(_PASSING) else Caller.OTHER
+
+
+def shards_of(frame: FrameType) -> Shards:
+    """Of a frame that is `GATHERING`."""
     parameters = variable_of(frame, fsdp.gathered_variable)
     first = parameters[0]
     known = _shards.get(id(first))

@@ -7,27 +7,12 @@ depends on it is not held against the replay.
 import os
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from viceroy._native import trace as native
 from viceroy._replay.format import tensors
 
 _PIECE = 32 << 20
-
-
-class Wanted(NamedTuple):
-    """A value that the recorder left where it was, to be saved after a failure."""
-
-    key: str
-    size: int  # 0 if it is not known yet.
-    #: Tells its content from an earlier or later one, in any rank that has it.
-    stamp: str
-    #: Whether the step cannot be replayed without it.
-    needed: bool
-    #: A weight that no optimizer holds. If it has moved, as an average of the others does after
-    #: each step, the step may well replay without it.
-    untrained: bool = False
-
 
 _paths: dict[str, str] = {}
 #: The keys that were asked for, and are not in the trace.

@@ -22,6 +22,7 @@ from typing import Any
 
 from viceroy import _device
 from viceroy._native import trace as native
+from viceroy._native.collective_writer import digest_of_floats
 from viceroy._replay.format import tensors
 
 type Digest = Any
@@ -43,7 +44,7 @@ TOLERANCE = 1e-3
 
 
 def encode(digest: Digest) -> bytes:
-    return marshal.dumps(digest, 2)  # Later versions depend on reference counts.
+    return marshal.dumps(digest, native.DIGEST_VERSION)
 
 
 def decode(data: bytes) -> Digest:
@@ -122,10 +123,8 @@ def of_tensor(tensor: Any, most: int = sys.maxsize) -> Digest:
     tensor = tensors.local(tensor)
     if not tensors.is_plain(tensor):
         return ("object", type(tensor).__name__)
-    if _holds_floats_in_a_row(tensor):
-        step = 1 if (count := tensor.numel()) <= most else count // most + 1
-        summary = native.summarize_floats(tensor.data_ptr(), count, step)
-        return ("array", "float32", tuple(tensor.shape), *summary)
+    if found := digest_of_floats(tensor, most, False):
+        return found
     return of_sample(evenly_spaced(tensor, most).contiguous().cpu(), tuple(tensor.shape))
 
 
@@ -149,8 +148,10 @@ def of_whole(array: Any) -> Digest:
     """Of every element of an array or a plain tensor, with little memory beside it."""
     is_tensor = tensors.is_tensor(array)
     of_part = of_tensor if is_tensor else _of_array
-    if math.prod(array.shape) <= _MOST_ELEMENTS or is_tensor and _holds_floats_in_a_row(array):
+    if math.prod(array.shape) <= _MOST_ELEMENTS:
         return of_part(array)
+    if is_tensor and (found := digest_of_floats(array, sys.maxsize, False)):
+        return found
     rows = max(_MOST_ELEMENTS * len(array) // math.prod(array.shape), 1)
     array = array.detach() if is_tensor else array.view(sys.modules["numpy"].ndarray)
     parts = [
@@ -166,16 +167,7 @@ def of_whole(array: Any) -> Digest:
 
 def of_first(tensor: Any, most: int) -> Digest:
     """Of the first elements of a plain tensor."""
-    if not _holds_floats_in_a_row(tensor):
-        return of_tensor(tensor.detach().reshape(-1)[:most])
-    count = min(tensor.numel(), most)
-    return ("array", "float32", (count,), *native.summarize_floats(tensor.data_ptr(), count, 1))
-
-
-def _holds_floats_in_a_row(tensor: Any) -> bool:
-    """Then no operator of torch's is needed, each of which costs 20 µs when the caches are cold."""
-    floats = tensor.dtype is sys.modules["torch"].float32
-    return floats and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    return digest_of_floats(tensor, most, True) or of_tensor(tensor.detach().reshape(-1)[:most])
 
 
 def _of_array(array: Any) -> Digest:

@@ -22,7 +22,7 @@ MESSAGE: Final = native.MESSAGE
 RETURN: Final = native.RETURN
 SEND: Final = 22
 INPUT: Final = 23
-COLLECTIVE: Final = 24
+COLLECTIVE: Final = native.COLLECTIVE
 STEP: Final = 25
 RESUME: Final = 26
 ANCHORS: Final = 27
@@ -30,10 +30,10 @@ CHECKPOINT: Final = 28
 AMBIENT: Final = 29
 
 # Asides, which replay looks up when it needs them, and otherwise passes over.
-RESULT: Final = 40
+RESULT: Final = native.RESULT
 FILE: Final = 41
 LOOKUP: Final = 42
-WANTED: Final = 43
+WANTED: Final = native.WANTED
 LATE: Final = 44  # In a log only, and there also in the preamble.
 
 # After all the rest.

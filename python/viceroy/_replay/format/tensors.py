@@ -54,6 +54,11 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def lies_in_a_row(tensor: Any) -> bool:
+    """Whether host memory has its elements in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 class Bytes:
     """A buffer over a tensor's elements in row-major order; no copy if they already lie so.
 
@@ -61,7 +66,7 @@ class Bytes:
     """
 
     def __init__(self, tensor: Any) -> None:
-        if tensor.is_conj() or tensor.is_neg() or not (tensor.is_cpu and tensor.is_contiguous()):
+        if not lies_in_a_row(tensor):
             tensor = _device.to_host(tensor).resolve_conj().resolve_neg().contiguous()
         self._tensor = tensor
 
@@ -140,20 +145,17 @@ def rebuild_sharded(
     return whole.requires_grad_(trainable)
 
 
-def samples_of_parts(tensor: Any, count: int) -> list[str]:
-    """What `sample_of` gives for each equal part of a contiguous tensor."""
-    if not tensor.is_cpu:
-        return [""] * count
-    address, size = tensor.data_ptr(), tensor.nbytes // count
-    return [f"{native.hash_sample(address + index * size, size):x}" for index in range(count)]
+def sample_of(tensor: Any) -> int:
+    """0 for a GPU's, which could not be read without waiting for the device."""
+    return native.hash_sample(*sampled_span(tensor)) if tensor.is_cpu else 0
 
 
-def sample_of(tensor: Any) -> str:
-    """Empty for a GPU's, which could not be read without waiting for the device."""
+def sampled_span(tensor: Any) -> tuple[int, int]:
+    """The address and the size of the host memory that its sample is taken from."""
     if not tensor.is_cpu:
-        return ""
+        return 0, 0
     within = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    return f"{native.hash_sample(tensor.data_ptr(), min(tensor.nbytes, within)):x}"
+    return tensor.data_ptr(), min(tensor.nbytes, within)
 
 
 def middle_bytes(tensor: Any) -> Any:
@@ -165,5 +167,5 @@ def middle_bytes(tensor: Any) -> Any:
     return empty.set_(tensor.untyped_storage(), start, (count,), (1,))
 
 
-def sample_from(middle: Buffer) -> str:
-    return f"{native.hash(middle):x}"
+def sample_from(middle: Buffer) -> int:
+    return native.hash(middle)

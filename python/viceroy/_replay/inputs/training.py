@@ -66,13 +66,22 @@ def _drawing_tap(name: str, original: Any) -> Any:
     return tapped
 
 
-@_torch.dynamo.disable  # type: ignore[untyped-decorator]
+def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo's own way to leave a function out is slow, so it is used only while Dynamo traces."""
+    disabled, is_compiling = _torch.dynamo.disable(hook), torch.compiler.is_compiling
+
+    @_torch.never_compiled
+    def call(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        return (disabled if is_compiling() else hook)(optimizer, args, kwargs)
+
+    return call
+
+
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if current.journal is not None and not current.in_outer_step:
         current.journal.step(optimizer, sys._getframe(1))
 
 
-@_torch.dynamo.disable  # type: ignore[untyped-decorator]
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if (journal := current.journal) is None:
         return None
@@ -135,15 +144,6 @@ def sample_of(optimizer: Any) -> digest.Digest:
     return None if weights is None else digest.of_first(weights, SAMPLED)
 
 
-def signature(collective: Collective) -> str:
-    """What must be the same in a replay for the recorded result to be this call's."""
-    shapes = ", ".join(
-        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-        for tensor in collective.outputs or collective.inputs
-    )
-    return f"{collective.operation}({shapes})"
-
-
 def in_backward() -> bool:
     return bool(_torch.autograd.backward_id() != -1)
 
@@ -167,12 +167,11 @@ class _Subscriber(_collectives.Subscriber):
         self._latest: Callable[[], Journal | None] = lambda: None
 
     def journal(self) -> Journal | None:
+        if (journal := current.journal) is not None:
+            self._latest = weakref.ref(journal)
+            return journal
         # The backward pass of a model on a GPU runs on autograd's threads.
-        if current.journal is None and in_backward():
-            return self._latest()
-        if current.journal is not None:
-            self._latest = weakref.ref(current.journal)
-        return current.journal
+        return self._latest() if in_backward() else None
 
     def formed(self, what: Rendezvous | Group, error: BaseException | None) -> None:
         if isinstance(what, Rendezvous) and (journal := self.journal()):
@@ -214,6 +213,6 @@ def install() -> None:
         stand_ins.register(_patches.LOADERS.owner("advance"), reduce_iterator)
     _patches.TORCH_SEED.apply(seed=_seed_tap)
     _patches.AUTOCAST.apply(leave=_autocast_tap)
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_untraced(_before_step))
+    register_optimizer_step_post_hook(_untraced(_after_step))
     _collectives.subscribe(subscriber)

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from viceroy._collectives import Collective, Rendezvous, Server
+from viceroy._native.collective_writer import signature as signature_of
 from viceroy._replay.format import attachments, digest, files, manifest, records, tensors, values
 from viceroy._replay.format.result import Message, Result
 from viceroy._replay.format.tape import Record, Tape
@@ -290,7 +291,7 @@ class Player(Journal, Server):
 
         if training.subscriber.journal() is not self:
             return results.fill_alone(collective)
-        signature = training.signature(collective)
+        signature = signature_of(collective)
         fields = self._expect(records.COLLECTIVE, signature, 1, signature)
         number, _, contribution, sequence, *most = fields
         collective.sequence = int(sequence)  # As the peers counted, with those in any gap.

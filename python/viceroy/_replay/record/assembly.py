@@ -5,7 +5,6 @@ them: the rank, its replicas, the holders of the other shards, or anyone who see
 """
 
 import itertools
-import json
 import os
 import shutil
 import sys
@@ -17,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._replay.format import files, late, manifest, records
-from viceroy._replay.format.attachments import Wanted
 from viceroy._replay.format.tape import Record, Tape
+from viceroy._replay.format.wanted import Wanted, end_of, read
 from viceroy._replay.format.writer import new_trace
 from viceroy._replay.record import keeper
 from viceroy._replay.record.scrubbing import Scrubber
@@ -68,8 +67,8 @@ def _chain(tape: Tape) -> list[Record]:
             continue
         if kind == records.CHECKPOINT:
             stretches.append(_Stretch(after_gap=gap, loaded_at=len(ends) - 1))
-        elif kind == records.WANTED:
-            stretches[-1].loaded_at = json.loads(fields[0]).get("end", stretches[-1].loaded_at)
+        elif kind == records.WANTED and (end := end_of(fields)) is not None:
+            stretches[-1].loaded_at = end
         elif kind == records.ANCHORS:
             ends.append(len(stretches) - 1)
         stretches[-1].records.append((kind, fields))
@@ -83,8 +82,7 @@ def _chain(tape: Tape) -> list[Record]:
 
 
 def _wanted_in(events: list[Record]) -> list[Wanted]:
-    lists = (json.loads(fields[0])["wanted"] for kind, fields in events if kind == records.WANTED)
-    return [Wanted(*each) for some in lists for each in some]
+    return [each for kind, fields in events if kind == records.WANTED for each in read(fields)]
 
 
 class Assembly:

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
-from viceroy._replay.format.attachments import Wanted
+from viceroy._replay.format.wanted import Wanted, stamp
 from viceroy._replay.record.deferred import Deferred, Spilled, Value
 from viceroy._replay.state.layer import Layer, NoLayer
 
@@ -54,8 +54,7 @@ class Keeper:
                 self._layers[moment] = layer
             if self.deferred is not None:
                 for key, value in self.deferred.values.items():
-                    value.pin()
-                    self._pinned.setdefault(key, (self.deferred.updates, value))
+                    self._pinned.setdefault(key, (self.deferred.updates, value.pinned()))
             self._pinned_until = monotonic() + LEASE_SECONDS
             self._expire_later()
 
@@ -141,7 +140,7 @@ class Keeper:
             unmoved = isinstance(value, Spilled) or (deferred and deferred.updates == updates)
             found = value.look() if unmoved else None
             # What FSDP gathers on a GPU has a stamp with no sample.
-            is_same = found and wanted.stamp in (f"{updates}:{found[1]}", f"{updates}:")
+            is_same = found and wanted.stamp in (stamp(updates, found[1]), stamp(updates))
             if found and is_same and wanted.size in (0, found[0]):
                 return value, found[0]
         return None

@@ -56,6 +56,9 @@ _BURST_SECONDS_FOR_MESSAGES = 0.25
 #: The largest model whose history is kept: its gradients at every step, and checkpoints with Adam's
 #: state, then stay under 256 MiB.
 _LARGEST_WEIGHTS = 12 << 20
+# Copying those gradients may take a tenth of the time budget, at about 2 GB/s, after a first burst.
+_BURST_BYTES, _BYTES_A_SECOND = 512 << 20, 200e6
+_AS_CHEAP_AS_A_CHECKPOINT = 4 << 20  # Bytes. Without a history, each step takes one.
 _SECONDS_FOR_THE_GPU = 5  # After a failure, to do what is queued.
 
 
@@ -94,7 +97,8 @@ class Recorder(Journal):
             lambda *file: this._write_file(*file),
             lambda size: this.defers_weights(size // 4),  # It may hold an optimizer's state too.
         )
-        self.results = Results(this, settings.budget if bounded else sys.maxsize)
+        self.largest_weights = min(_LARGEST_WEIGHTS, settings.budget // 16)
+        self.results = Results(this, self._log, settings.budget if bounded else sys.maxsize)
         self._checkpoints = Checkpoints(this, self._log, self._retention, roots)
         self.keeper = Keeper(Path(directory), settings.trace_quota)
         self.keeper.position = lambda: this._position()
@@ -110,6 +114,7 @@ class Recorder(Journal):
         self.message_allowance = native.TokenBucket(
             _BURST_SECONDS_FOR_MESSAGES, settings.time_budget
         )
+        self._copies = native.TokenBucket(_BURST_BYTES, settings.time_budget * _BYTES_A_SECOND)
         self._sources: set[str] = set()
         self._variables: set[str] = set()
         self._secrets: dict[str, str] = {}
@@ -181,7 +186,7 @@ class Recorder(Journal):
 
     def tell_wanted(self) -> None:
         if self.deferred is not None and (wanted := self.deferred.take_wanted()):
-            self.append(records.WANTED, wanted)
+            self.append(records.WANTED, *wanted)
 
     def keep(self, kind: int, *fields: Buffer) -> None:
         """Adds to the preamble, from any thread."""
@@ -216,7 +221,7 @@ class Recorder(Journal):
             self.note(kind="step")
 
     def defers_weights(self, size: int) -> bool:
-        if is_large := size > min(_LARGEST_WEIGHTS, self.settings.budget // 16):
+        if is_large := size > self.largest_weights:
             self.defer_large_values()
         return is_large and self.deferred is not None
 
@@ -381,7 +386,7 @@ class Recorder(Journal):
         recent = self.results.non_finite
         if recent and recent["step"] >= self.progress.step - 1:
             moment["non_finite"] = recent
-        return moment | {"reductions": list(self.results.reductions)}
+        return moment | {"reductions": self.results.reductions()}
 
     def _layer_of(self, error: BaseException) -> layer.Layer | layer.NoLayer:
         try:
@@ -479,12 +484,18 @@ class Recorder(Journal):
         outcome = error or (rendezvous.rank, rendezvous.size)
         inputs.keep(self, records.INPUT, "rendezvous", outcome, raised=bool(error))
 
-    @guarded
     def collective(self, collective: Collective) -> None:
+        if collective.on_device or (collective.inputs and collective.inputs[0].is_cuda):
+            self._collective_on_gpu(collective)
+        else:
+            self.results.writer.issued(self, collective)
+
+    @guarded
+    def _collective_on_gpu(self, collective: Collective) -> None:
         if collective.on_device and _device.is_capturing():
             self.stop("a collective was captured in a CUDA graph, where it cannot be followed")
         if self.on:
-            self.results.issued(collective)
+            self.results.issued_on_gpu(self, collective)
 
     # Steps
 
@@ -503,7 +514,9 @@ class Recorder(Journal):
     @guarded
     def step(self, optimizer: Any, frame: FrameType) -> None:
         self.writer.until_message = 0
-        self.results.stepped()
+        moved = self.results.stepped()
+        if moved > _AS_CHEAP_AS_A_CHECKPOINT and not self._copies.spend(moved):
+            self.defer_large_values()
         try:
             self._checkpoints.stepped(optimizer, frame)
         finally:

@@ -1,20 +1,25 @@
-"""Records an actor's collectives: a digest of what it gave, and what it got."""
+"""Records an actor's collectives: a digest of what it gave, and what it got.
+
+What runs for each usual one is in python/bindings/collective_writer.cpp.
+"""
 
 import functools
-import math
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from viceroy import _device
-from viceroy._collectives import Collective
+from viceroy import _device, _torch
+from viceroy._collectives import Collective, Group
+from viceroy._features import FSDP
 from viceroy._native import trace as native
+from viceroy._native.collective_writer import CollectiveWriter
 from viceroy._replay.adapters import data_parallel
-from viceroy._replay.format import digest, records, tensors, values
+from viceroy._replay.format import digest, records, values, wanted
 from viceroy._replay.format.tensors import Bytes
-from viceroy._replay.inputs.journal import Journal
+from viceroy._replay.inputs.journal import Journal, current
 from viceroy._replay.record import on_gpu
 from viceroy._replay.record.deferred import Computed
 from viceroy._replay.state import failure, own_code
@@ -23,89 +28,121 @@ from viceroy._replay.state.gradients import GradientWatch
 if TYPE_CHECKING:
     from viceroy._replay.record.recorder import Recorder
 
-type Purpose = data_parallel.Shards | bool
 
-_SAMPLE = 1024  # Elements of an input, once the model is too large for all to be read.
-_FEW = 64  # Elements of a value that a program might branch on.
+@dataclass(slots=True)
+class Gather:
+    """What is the same each time that FSDP gathers the same parameters."""
+
+    parts: int
+    own: int  # This rank's part.
+    key: str  # Of that part,
+    value: Computed  # and how a peer's trace gets it.
+    listing: bytes  # The other parts.
+    ending: bytes  # The pickle in its RESULT.
 
 
 class Results:
-    def __init__(self, recorder: "Recorder", budget: int) -> None:
-        self._recorder, self._budget = recorder, budget
+    def __init__(self, recorder: "Recorder", log: native.Log, budget: int) -> None:
+        self._recorder, self._log, self._budget = recorder, log, budget
         self._small = min(budget // 1024, 16 << 10)
         #: The numbers of those that have no result yet.
         self.unfinished: set[int] = set()
         self.gradients = GradientWatch()
-        #: This rank's part in the latest reductions of a few numbers.
-        self.reductions = deque[dict[str, Any]](maxlen=4)
-        self._moved = 0  # Bytes of weights and gradients, in this step.
+        self._reductions = deque[tuple[str, int, str, float]](maxlen=4)
         #: The first to which it gave a value that is not finite, and in which step.
         self.non_finite: dict[str, Any] | None = None
 
-    def stepped(self) -> None:
-        self._moved = 0
+    @functools.cached_property
+    def writer(self) -> CollectiveWriter:
+        """It needs torch."""
+        return CollectiveWriter(
+            self._log,
+            budget=self._budget,
+            small=self._small,  # Bytes of a result that is always copied.
+            largest_weights=self._recorder.largest_weights,
+            current=current,
+            note=Journal,
+            partial=functools.partial,
+            backward_id=_torch.autograd.backward_id,
+            caller_of=data_parallel.caller_of,
+            digest=digest.of_tensor,
+            ending=_ending_of_copy,
+            gradients=self.gradients,
+            reductions=self._reductions,
+            unfinished=self.unfinished,
+        )
 
-    def issued(self, collective: Collective) -> None:
+    def reductions(self) -> list[dict[str, Any]]:
+        """This rank's part in the latest reductions of a few numbers."""
+        names = ("group", "sequence", "reduction", "sum")
+        return [dict(zip(names, each, strict=True)) for each in list(self._reductions)]
+
+    def stepped(self) -> int:
+        """Returns the bytes of weights and gradients that a history has copied in the step."""
+        if (writer := vars(self).get("writer")) is None:
+            return 0
+        moved, writer.moved = writer.moved, 0
+        return int(moved)
+
+    def issued_on_gpu(self, recorder: "Recorder", collective: Collective) -> None:
+        """The digests come later, and so the line that issued it is noted now."""
         from viceroy._replay.inputs import training
 
-        recorder = self._recorder
-        size = sum(tensor.nbytes for tensor in collective.outputs)
-        purpose = size > self._small and data_parallel.purpose_of(collective)
-        if purpose:
-            self._moved += size
-            recorder.defers_weights(self._moved)
-        if recorder.deferred is None and size > self._budget:
-            raise native.OverLimit("budget")  # Before it is read, or copied off a GPU.
-        number = recorder.progress.collectives = recorder.progress.collectives + 1
-        most = sys.maxsize if recorder.deferred is None else _SAMPLE
-        start = b"%d" % number, training.signature(collective).encode()
-        sequence = b"%d" % collective.sequence
-        follow = self._follower(collective, training.in_backward())
-        if collective.inputs and collective.inputs[0].is_cuda:
-            most, inputs = min(most, on_gpu.MOST_OF_AN_INPUT), training.checked_inputs(collective)
-            follow = functools.partial(follow, own_code.innermost_own_line(sys._getframe()))
-            with recorder.late.batch() as batch:
-                given = on_gpu.contribution(batch, inputs, most, follow)
-                recorder.append(records.COLLECTIVE, *start, given, sequence, b"%d" % most)
-        else:
-            follow(None, contribution := training.contribution(collective, most))
-            given = digest.encode(contribution)
-            recorder.append(records.COLLECTIVE, *start, given, sequence, b"%d" % most)
-        if isinstance(purpose, data_parallel.Shards) and recorder.deferred is not None:
-            key = _shard_key(purpose, collective.group.ranks.index(collective.group.rank))
-            recorder.deferred.values[key] = Computed(purpose.contribution, purpose.parameters)
-        self.unfinished.add(number)
-        collective.notes[Journal] = functools.partial(recorder.guard, self._take, number, purpose)
+        number, most = self.writer.begin(recorder, collective)
+        line = own_code.innermost_own_line(sys._getframe())
+        sequence, in_backward = collective.sequence, training.in_backward()
+        step = recorder.progress.step
 
-    def _follower(self, collective: Collective, in_backward: bool) -> Callable[..., None]:
-        """What takes the digests of the inputs, so that a peer that fails on the result can name
-        this rank. A GPU's come later, with the line that issued the collective."""
-        place = {"group": collective.group.name, "sequence": collective.sequence}
-        reduction, step = collective.reduction, self._recorder.progress.step
+        def follow(given: list[digest.Digest]) -> None:
+            if not self.writer.follow(collective, sequence, given, in_backward):
+                self._note_non_finite(collective, sequence, step, line)
 
-        def follow(line: own_code.Line | None, given: list[Any]) -> None:
-            self.gradients.contributed(given, in_backward)
-            is_one = reduction and len(given) == 1 and digest.is_array(given[0])
-            if is_one and math.prod(given[0][2]) <= _FEW:
-                self.reductions.append(place | {"reduction": reduction, "sum": given[0][3]})
-            if not self.non_finite and not all(map(digest.is_finite, given)):
-                self.non_finite = place | {"step": step}
-                line = own_code.innermost_own_line(sys._getframe()) if line is None else line
-                source = failure.place_in(*line) if line else None
-                self._recorder.note(non_finite=place | {"place": source})
+        most, inputs = min(most, on_gpu.MOST_OF_AN_INPUT), training.checked_inputs(collective)
+        with recorder.late.batch() as batch:
+            given = on_gpu.contribution(batch, inputs, most, follow)
+            self.writer.write(recorder, collective, number, given, most)
 
-        return follow
+    def _note_non_finite(
+        self, collective: Collective, sequence: int, step: int, line: own_code.Line | None
+    ) -> None:
+        if not self.non_finite:
+            place = {"group": collective.group.name, "sequence": sequence}
+            self.non_finite = place | {"step": step}
+            source = failure.place_in(*line) if line else None
+            self._recorder.note(non_finite=place | {"place": source})
 
-    def _take(self, number: int, purpose: Purpose, collective: Collective, error: Any) -> None:
-        """On any thread."""
+    # For the writer
+
+    def gave_non_finite(self, collective: Collective, sequence: int) -> None:
+        line = own_code.innermost_own_line(sys._getframe())
+        self._note_non_finite(collective, sequence, self._recorder.progress.step, line)
+
+    def make_room(self, size: int) -> None:
+        """Before a large result is read, or copied off a GPU."""
+        self._recorder.defers_weights(self.writer.moved)
+        if self._recorder.deferred is None and size > self._budget:
+            raise native.OverLimit("budget")
+
+    def gather(self, frame: FrameType, group: Group, size: int) -> Gather | bool:
+        if not FSDP.is_on:
+            return False
+        shards = data_parallel.shards_of(frame)
+        if (found := shards.gathers.get((group, size))) is None:
+            found = shards.gathers[group, size] = _plan(shards, group, size)
+        return found
+
+    def take(self, number: int, purpose: Gather | bool, collective: Collective, error: Any) -> None:
+        """`purpose` is otherwise whether it reduces gradients."""
         recorder = self._recorder
         if error and _device.is_assert(str(error)):  # The device never got this far.
-            return self.unfinished.discard(number)
+            return
         outputs = [] if error or not recorder.on else collective.outputs
-        outcome: tuple[Any, ...] = (collective.peer, error)
-        if outputs and (keys := self._defer(collective, purpose)):
-            outputs, outcome = [], (*outcome, keys)
-        ending = values.dumps(outcome)[0] if error else pickle.dumps(outcome, 5)
+        if error:
+            ending = values.dumps((collective.peer, error))[0]
+        elif outputs and (ending := self._defer(number, collective, purpose)):
+            outputs = []
+        else:
+            ending = _ending_of_copy(collective.peer)
         if collective.on_device and not error:
             with recorder.late.batch() as batch:
                 fields, ended = on_gpu.result(recorder.late, batch, collective, ending, outputs)
@@ -113,27 +150,40 @@ class Results:
             collective.notes[Journal] = functools.partial(recorder.guard, ended)
         else:
             recorder.append(records.RESULT, b"%d" % number, ending, *map(Bytes, outputs))
-        self.unfinished.discard(number)
 
-    def _defer(self, collective: Collective, purpose: Purpose) -> list[list[str | None]] | None:
-        """For each output, the attachments that are its equal parts. None stands for the input."""
+    def _defer(self, number: int, collective: Collective, purpose: Gather | bool) -> bytes:
+        """The pickle of a RESULT that names attachments, or nothing if the outputs are copied."""
         deferred, outputs = self._recorder.deferred, collective.outputs
-        size = sum(tensor.nbytes for tensor in outputs)
+        size = sum([tensor.nbytes for tensor in outputs])
         if deferred is None or size <= self._small or (not purpose and deferred.affords(size)):
-            return None
-        keys: list[list[str | None]]
-        if isinstance(purpose, data_parallel.Shards):
-            group = collective.group
-            keys = [[]]
-            count = len(group.ranks)
-            for index, sample in enumerate(tensors.samples_of_parts(outputs[0], count)):
-                key, own = _shard_key(purpose, index), group.ranks[index] == group.rank
-                keys[0].append(None if own else deferred.want(key, size // count, sample, True))
+            return b""
+        if isinstance(purpose, Gather):  # A GPU's parts have no samples.
+            deferred.want(purpose.listing, wanted.no_samples(purpose.parts - 1))
+            ending = purpose.ending
         else:  # A step that fails before it uses its gradients replays without them.
-            keys = [[deferred.result(tensor, needed=not purpose)] for tensor in outputs]
+            keys = [
+                [deferred.tensor(tensor, not purpose, f"result {number}.{index}")]
+                for index, tensor in enumerate(outputs)
+            ]
+            ending = pickle.dumps((collective.peer, None, keys), 5)
         self._recorder.tell_wanted()
-        return keys
+        return ending
 
 
-def _shard_key(shards: data_parallel.Shards, index: int) -> str:
-    return f"shard {index} of {shards.name}"
+@functools.cache
+def _ending_of_copy(peer: int | None) -> bytes:
+    return pickle.dumps((peer, None), 5)
+
+
+def _plan(shards: data_parallel.Shards, group: Group, size: int) -> Gather:
+    parts, own = len(group.ranks), group.ranks.index(group.rank)
+    keys = [f"shard {index} of {shards.name}" for index in range(parts)]
+    others = [None if index == own else key for index, key in enumerate(keys)]
+    return Gather(
+        parts,
+        own,
+        keys[own],
+        Computed(shards.contribution, shards.parameters),
+        b"".join(wanted.line(key, size // parts, True) for key in others if key),
+        pickle.dumps((None, None, [others]), 5),
+    )

@@ -196,7 +196,7 @@ class Retention:
             written = write()
         self._begin_part(retiring=True)
         self._append(header, written, units, started)
-        self._log.append(records.WANTED, deferred.take_wanted(end=self._ends[-1].number) or b"")
+        self._log.append(records.WANTED, *deferred.take_wanted(self._ends[-1].number))
         self._retire(kept=0)
         return True
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
@@ -187,7 +187,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def _identity(value: Any) -> int:
+def identity_of(value: Any) -> int:
     return id(value.names if type(value) is Namespace else value)
 
 
@@ -212,9 +212,9 @@ class Anchors:
         queue = deque[tuple[int, Label, Any, int]]((-1, *root, 0) for root in roots.items())
         while queue and len(seen) < _MOST_OBJECTS:
             parent, label, value, depth = queue.popleft()
-            if type(value) in _SCALARS or _identity(value) in seen:
+            if type(value) in _SCALARS or identity_of(value) in seen:
                 continue
-            seen[_identity(value)] = value
+            seen[identity_of(value)] = value
             number, role = len(self.paths), role_of(value)
             self.paths.append((parent, label, type(value).__name__))
             self._hold(number, value, role)
@@ -231,6 +231,9 @@ class Anchors:
         for identity in datasets & self._held.keys():
             self.fix(identity)
         self._modules = [held[2] for held in self._held.values() if is_module(held[2]())]
+        self._sharded = [
+            each for each in self._modules if is_torch(each(), "distributed.fsdp", "FSDPModule")
+        ]
 
     def fix(self, identity: int) -> None:
         """From now on the anchor stays as the head left it."""
@@ -240,12 +243,16 @@ class Anchors:
     def modules(self) -> list[Any]:
         return [module for reference in self._modules if (module := reference()) is not None]
 
+    def sharded_modules(self) -> list[Any]:
+        """One that FSDP shards later gains hooks, and so the head grows."""
+        return [module for reference in self._sharded if (module := reference()) is not None]
+
     def _hold(self, number: int, value: Any, role: Role) -> None:
         if role is Role.TENSOR:
             # torch refuses to swap a tensor that has a weak reference, as `Module.to` may.
             self._tensors[_tensor_key(value)] = number
         elif type(value) in (Namespace, object):
-            self._held[_identity(value)] = (number, role, lambda: value)
+            self._held[identity_of(value)] = (number, role, lambda: value)
         elif role is not Role.CONTAINER and type(value).__weakrefoffset__:
             self._held[id(value)] = (number, role, weakref.ref(value))
 
@@ -256,8 +263,10 @@ class Anchors:
         found = self._held.get(id(value))
         return found[:2] if found and found[2]() is value else None
 
-    def alive(self) -> Iterator[tuple[int, Role, Any]]:
-        for number, role, reference in list(self._held.values()):
+    def alive(self, identities: Iterable[int] | None = None) -> Iterator[tuple[int, Role, Any]]:
+        """All, or those that had these `identities`."""
+        chosen = list(self._held if identities is None else identities)
+        for number, role, reference in map(self._held.__getitem__, chosen):
             if (value := reference()) is not None:
                 yield number, role, value
 

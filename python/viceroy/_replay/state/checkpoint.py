@@ -6,10 +6,12 @@ One pickle keeps objects shared that were shared. Writing one never communicates
 
 import collections
 import contextlib
+import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Buffer, Collection, Sequence
+from operator import itemgetter, methodcaller
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ from viceroy._replay.state.anchors import (
 )
 
 MODULE_PARTS = _torch.module.parts
+CONTAINERS = frozenset({list, tuple, dict, set, collections.deque, collections.OrderedDict})
 
 
 class NotKept(RuntimeError):
@@ -239,22 +242,18 @@ def structure(anchors: Anchors) -> Any:
     """What a checkpoint cannot put back. When this changes, the head must grow to include it."""
     has_groups = "torch.distributed.distributed_c10d" in sys.modules
     keys = _torch.module
-    modules = [attributes(module) for module in anchors.modules()]
+    held = list(map(vars, anchors.modules()))
+    hooks = itertools.chain(*map(itemgetter(keys.forward_hooks, keys.forward_pre_hooks), held))
     return (
         len(_torch.c10d.world.pg_map) if has_groups else 0,
-        sum(bool(module.get(keys.rebuilt_buckets)) for module in modules),
-        sum(
-            len(module[keys.forward_hooks]) + len(module[keys.forward_pre_hooks])
-            for module in modules
-        ),
+        sum(map(bool, map(methodcaller("get", keys.rebuilt_buckets), held))),
+        sum(map(len, hooks)),
     )
 
 
 def is_sharded_as_usual(anchors: Anchors) -> bool:
     """False while FSDP has parameters gathered, as after a forward pass with no backward."""
-    sharded = [
-        each for each in anchors.modules() if is_torch(each, "distributed.fsdp", "FSDPModule")
-    ]
+    sharded = anchors.sharded_modules()
     return all(FSDP.is_on and not _torch.fsdp.is_gathered(each) for each in sharded)
 
 

@@ -30,19 +30,20 @@ class GradientWatch:
     """The recorder and the player tell it the same things."""
 
     def __init__(self) -> None:
-        self._reduced = self._fed = False
+        #: Whether a collective of this backward pass has had an input, and one that is not finite.
+        self.reduced = self.fed = False
 
     def contributed(self, digests: list[digest.Digest], in_backward: bool) -> None:
         if in_backward:
-            self._reduced = True
-            self._fed = self._fed or not all(map(digest.is_finite, digests))
+            self.reduced = True
+            self.fed = self.fed or not all(map(digest.is_finite, digests))
 
     def before_update(self, optimizer: Any) -> tuple[bool, bool]:
-        return self.verdict(_gradients_of(optimizer, every=self._fed))
+        return self.verdict(_gradients_of(optimizer, every=self.fed))
 
     def verdict(self, gradients: list[Any]) -> tuple[bool, bool]:
         """Whether the gradients are not finite, and whether this rank made them so."""
-        fed, reduced = self._fed, self._reduced
-        self._fed = self._reduced = False
+        fed, reduced = self.fed, self.reduced
+        self.fed = self.reduced = False
         flawed = not all(digest.is_finite(digest.of_first(each, _SAMPLE)) for each in gradients)
         return flawed, flawed and (fed or not reduced)

@@ -7,35 +7,36 @@ ends before it uses the second.
 
 import functools
 import re
-from collections import OrderedDict, deque
+from array import array
 from collections.abc import Callable
+from itertools import compress, repeat
 from types import FrameType
 from typing import Any, Protocol
 
 from viceroy import _torch
 from viceroy._replay.format import attachments, tensors, values
-from viceroy._replay.state import checkpoint, frames
-from viceroy._replay.state.anchors import Anchors, Role, attributes, is_module, is_torch
-from viceroy._replay.state.checkpoint import Lost, Written
+from viceroy._replay.state import checkpoint, frames, unchanged
+from viceroy._replay.state.anchors import Anchors, Role, attributes, identity_of, is_torch
+from viceroy._replay.state.checkpoint import CONTAINERS, Lost, Written
+from viceroy._replay.state.unchanged import Weight
 
-_CONTAINERS = frozenset({list, tuple, dict, set, deque, OrderedDict})
-_CONSTANTS = frozenset({type(None), bool, int, float, str})
 _LONGEST_COPIED = 256  # Items of a container.
 _LONGEST_FROZEN = 20_000  # A longer one is taken to change only by growing.
 _LARGEST_OBJECT = 64 << 10  # A library's larger one, such as a tokenizer, is taken not to change.
-_LARGEST_WEIGHT = 256  # Bytes. Programs clamp such a weight, as a temperature, after the step.
 _LARGEST_VALUE = 256 << 20
 _OF_TORCH = f"{_torch.module.in_compiled}|{_torch.module.in_checkpointed}"
 _WRAPPERS = re.compile(rf"(?<![^.])(module|_forward_module|{_OF_TORCH})\.")
-_PARAMETERS, _BUFFERS, _CHILDREN = checkpoint.MODULE_PARTS
+_PARAMETERS, _, _ = checkpoint.MODULE_PARTS
 
 
 class Deferring(Protocol):
-    """Keeps track of what is deferred. Each method gives the attachment's key."""
+    """Keeps track of what is deferred."""
 
-    def weight(self, name: str, tensor: Any, untrained: bool) -> str: ...
+    def weights(self, weights: Callable[[], list[Weight]], earlier: Any = None) -> object:
+        """Its result may be given as `earlier`, for the same weights in the same memory."""
 
-    def state(self, tensor: Any) -> str | None: ...
+    def state(self, tensor: Any) -> str | None:
+        """The attachment's key, or None if it is to be copied."""
 
     def value(self, pickled: Callable[[], bytes]) -> str: ...
 
@@ -71,8 +72,9 @@ def size_of_weights(anchors: Anchors) -> int:
 class _Call:
     """Unpickles as a function's result."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *arguments: Any, original: Any = None) -> None:
         self._reduced = (function, arguments)
+        self._original = original  # So that its id is not used again meanwhile.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
@@ -101,12 +103,19 @@ def load_value(key: str, type_name: str) -> Any:
 class _Pickler(checkpoint.Pickler):
     def __init__(self, writer: "Writer", deferring: Deferring, limit: int) -> None:
         super().__init__(writer.anchors, limit, deferring.state)
+        self._covered = writer.weights.numbers
         self._names, self._trained, self._deferring = writer.names, writer.trained, deferring
         #: What stands for an object, by its id. None for a container that is never deferred.
         self.stand_ins: dict[int, Any] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) in _CONTAINERS and len(value) > _LONGEST_COPIED:
+        if type(value) not in CONTAINERS:
+            return None
+        if type(value) is list and value and id(value[0]) in self._covered:  # An optimizer's.
+            if id(value) not in self.stand_ins:
+                self.stand_ins[id(value)] = self._by_numbers(value)
+            return self.stand_ins[id(value)]
+        if len(value) > _LONGEST_COPIED:
             if id(value) not in self.stand_ins:
                 frozen = (
                     value.copy()
@@ -117,11 +126,15 @@ class _Pickler(checkpoint.Pickler):
             return self.stand_ins[id(value)]
         return None
 
+    def _by_numbers(self, items: list[Any]) -> _Call:
+        numbers = array("i", map(self._covered.get, map(id, items), repeat(-1)))
+        others = list(compress(items, map((-1).__eq__, numbers)))
+        return _Call(unchanged.list_of_weights, numbers.tobytes(), others, original=items)
+
     def _deferred(self, value: Any, original: Any) -> _Call:
         pickled = functools.partial(_pickle_value, self._anchors, value, len(value))
-        call = _Call(load_value, self._deferring.value(pickled), type(value).__name__)
-        vars(call)["original"] = original  # So that its id is not used again meanwhile.
-        return call
+        key = self._deferring.value(pickled)
+        return _Call(load_value, key, type(value).__name__, original=original)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Call:
@@ -137,13 +150,15 @@ class _Pickler(checkpoint.Pickler):
         shard = tensors.local(tensor)
         if number is None:
             return self.reduce_tensor(tensor)
-        if number in self._names and shard.nbytes > _LARGEST_WEIGHT:
+        key: str | None
+        if number in self._names and shard.nbytes > unchanged.LARGEST_COPIED:
             untrained = bool(self._trained) and number not in self._trained
-            key: str | None = self._deferring.weight(self._names[number], shard, untrained)
+            weight = Weight(key := unchanged.key_of(self._names[number]), shard, untrained)
+            self._deferring.weights(lambda: [weight])
         else:
             key = self._deferring.state(shard)
         if key is None:
-            return _refill_now, (number, _copy_of(shard), tensor.requires_grad)
+            return unchanged.refill_now, (number, _copy_of(shard), tensor.requires_grad)
         return checkpoint.refill_from_attachment, (number, key, tensor.requires_grad)
 
     def _passes_trial(self, value: Any, limit: int) -> bool:
@@ -158,83 +173,47 @@ def _copy_of(tensor: Any) -> _Call:
     return _Call(tensors.rebuild, data, *tensors.layout_of(tensor)[:4], False, False)
 
 
-def _refill_now(number: int, saved: Any, trainable: bool) -> Any:
-    live = checkpoint.anchor(number)
-    return checkpoint.refill(number, saved, trainable, None if type(live) is Lost else live.grad)
-
-
-class _Unchanging:
-    """A module that holds only constants, weights and other modules, as most do. While those are
-    the same objects, a checkpoint need say nothing of it."""
-
-    def __init__(self, module: Any, names: list[str]) -> None:
-        self._names = names
-        self._then = self._look(module)
-
-    def _look(self, module: Any) -> tuple[Any, ...]:
-        held = module.__dict__
-        parts = [*held[_PARAMETERS].values(), *held[_CHILDREN].values()]
-        constants = [
-            each
-            if type(each) in _CONSTANTS
-            else len(each)
-            if type(each) in _CONTAINERS
-            else id(each)
-            for each in map(held.get, self._names)
-        ]
-        return len(held), len(held[_BUFFERS]), constants, list(map(id, parts))
-
-    def holds(self, module: Any) -> bool:
-        return self._look(module) == self._then
-
-
 class Writer:
     """For the checkpoints that follow one head."""
 
     def __init__(self, anchors: Anchors) -> None:
         self.anchors, self.names = anchors, weight_names(anchors)
         self.trained: set[int] = set()  # The weights that an optimizer holds.
-        self._unchanging: dict[int, _Unchanging] = {}
-        for number, role, value in anchors.alive():
+        for _, _, value in anchors.alive():
             if is_torch(value, "optim", "Optimizer"):
                 groups = attributes(value).get("param_groups", [])
                 found = [anchors.find(each) for group in groups for each in group["params"]]
                 self.trained |= {each[0] for each in found if each and each[0] in self.names}
-            if is_module(value) and (names := self._constants(checkpoint.state_of(value, role))):
-                self._unchanging[number] = _Unchanging(value, names)
+        self._modules = unchanged.Modules(anchors)
+        self._settle(*self._modules.look())
 
-    def _constants(self, state: dict[str, Any] | None) -> list[str] | None:
-        """Their names, if a module's state has nothing else but weights and modules."""
-        rest = dict(state or {})
-        _, buffers, _ = (rest.pop(part, {}) for part in checkpoint.MODULE_PARTS)
-        empty = [name for name, each in rest.items() if type(each) in _CONTAINERS and not each]
-        constants = [name for name, each in rest.items() if self._is_constant(each)]
-        return constants + empty if not buffers and len(constants + empty) == len(rest) else None
-
-    def _is_constant(self, value: Any) -> bool:
-        """Or an anchor, whose own state is written."""
-        if type(value) in _CONSTANTS or tensors.is_tensor(value):
-            return not tensors.is_tensor(value)
-        found = self.anchors.find(value)
-        return found is not None and found[1] is Role.ATTRIBUTES
+    def _settle(self, which: bytes, weights: list[Any]) -> None:
+        """For as long as these modules are the unchanged ones, and their weights stay in place."""
+        self._which, skipped = which, set(compress(self._modules.numbers, which))
+        self.weights = unchanged.Weights(weights, self.anchors, self.names, self.trained)
+        self._listed: object = None
+        self._changing = [
+            identity_of(value)
+            for number, role, value in self.anchors.alive()
+            if role not in (Role.FOREIGN, Role.FIXED) and number not in skipped
+        ]
 
     def write(self, running: list[FrameType], deferring: Deferring, limit: int) -> Written:
+        which, weights = self._modules.look()
+        if which != self._which or not self.weights.hold_for(weights):
+            self._settle(which, weights)
+        self._listed = deferring.weights(lambda: self.weights.deferred(weights), self._listed)
         pickler = _Pickler(self, deferring, limit)
-        kept, weights = [], []
-        for number, role, value in self.anchors.alive():
-            if role in (Role.FOREIGN, Role.FIXED):
-                continue
-            if number in self._unchanging and self._unchanging[number].holds(value):
-                weights += value.__dict__[_PARAMETERS].values()
-            elif (state := checkpoint.state_of(value, role)) is not None:
+        kept, rest = [], self.weights.rest(weights)
+        for number, role, value in self.anchors.alive(self._changing):
+            if (state := checkpoint.state_of(value, role)) is not None:
                 if role is Role.ATTRIBUTES:
                     if is_torch(value, "optim", "Optimizer") and "state" in state:
                         state["state"] = Lost(type(state["state"]).__name__)
                     for part in (state, *map(state.get, checkpoint.MODULE_PARTS)):
                         pickler.stand_ins[id(part)] = None
                 kept.append((number, role.name, state))
-        pickler.stand_ins |= {id(kept): None, id(weights): None}
-        data, buffers = pickler.fields(
-            (kept, [frames.capture(frame) for frame in running], weights)
-        )
+        pickler.stand_ins |= {id(kept): None, id(rest): None}
+        refill = _Call(unchanged.refill_weights, *self.weights.arguments())
+        data, buffers = pickler.fields((kept, list(map(frames.capture, running)), refill, rest))
         return Written(data, buffers, pickler.lost, frames.yields_of(pickler.generators))
