@@ -16,7 +16,7 @@ _TREE = "torch.utils._pytree:"
 
 
 class _Tensor:
-    version = Field("torch:Tensor._version", DISTRIBUTED_TENSORS)
+    version = Field("torch:Tensor._version", DISTRIBUTED_TENSORS, PARALLELIZE)
     address = Field("torch:Tensor._cdata", RDMA_TENSORS)  # Of its TensorImpl.
     data = Name("torch._C:TensorBase.data", DISTRIBUTED_TENSORS)
     make_wrapper = Name("torch:Tensor._make_wrapper_subclass", DISTRIBUTED_TENSORS)

@@ -1,4 +1,4 @@
-"""Chooses where `pp` cuts, so that no stage has much more work or more weights than the others."""
+"""Chooses where `pp` cuts, so that no stage takes much more time or memory than the others."""
 
 import functools
 import itertools
@@ -6,14 +6,46 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.flop_counter import FlopCounterMode
 
-from viceroy.spmd import _probe
+from viceroy.spmd import _probe, _structure, _timing
+
+_WORTH_MOVING = 1.05
 
 
-def measure(model: nn.Module, blocks: Sequence[nn.Module], probe: _probe.Probe) -> list[list[int]]:
-    """The work and the bytes of each block, in the order of a pass. What runs before the first or
-    after the last counts for that one. Work is operations: a clock would differ between ranks."""
+def choose(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    probe: _probe.Probe,
+    stages: int,
+    mesh: DeviceMesh | None,
+) -> list[int]:
+    """The cuts. The blocks are timed on the ranks of `mesh`, if there is one."""
+    work, weights, trained = _count(model, blocks, probe)
+    counted = cuts([work, weights], stages)
+    if mesh is None or len(blocks) == stages:
+        return counted
+    if not (measured := _timing.measure(model, blocks, probe, mesh)):
+        return counted
+    seconds, stored = measured
+    state = [each * (_structure.COPIES_WHEN_TRAINED - 1) for each in trained]
+    return improved(counted, [seconds, [*map(sum, zip(weights, state, stored, strict=True))]])
+
+
+def improved(counted: list[int], costs: Sequence[Sequence[float]]) -> list[int]:
+    """Counts are the same in every run, so their cuts stay unless `costs` show clearly better."""
+
+    def heaviest(at: list[int]) -> float:
+        return max(sum(x[a:b]) / sum(x) for x in costs if sum(x) for a, b in itertools.pairwise(at))
+
+    best = cuts(costs, len(counted) - 1)
+    return best if heaviest(counted) > _WORTH_MOVING * heaviest(best) else counted
+
+
+def _count(model: nn.Module, blocks: Sequence[nn.Module], probe: _probe.Probe) -> list[list[int]]:
+    """Each block's operations, bytes of weights, and bytes of trained ones, in the order of a pass.
+    What runs before the first or after the last counts for that one."""
     work = [0] * len(blocks)
     held: list[dict[nn.Parameter, int]] = [{} for _ in blocks]
     counter, at, counted = FlopCounterMode(display=False), 0, 0
@@ -34,7 +66,8 @@ def measure(model: nn.Module, blocks: Sequence[nn.Module], probe: _probe.Probe) 
     with _probe.hooked(hooks), counter:
         probe.run()
         enter(0)
-    return [work, [sum(each.values()) for each in held]]
+    trained = [sum(size for x, size in each.items() if x.requires_grad) for each in held]
+    return [work, [sum(each.values()) for each in held], trained]
 
 
 def cuts(costs: Sequence[Sequence[float]], stages: int) -> list[int]:

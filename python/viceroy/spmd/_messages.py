@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from viceroy.spmd import _meta, _pipeline, _structure, _tensor_plan
+from viceroy.spmd import _meta, _pipeline, _sequence, _structure, _tensor_plan
 from viceroy.spmd._structure import CannotSplit, Stack, size_of
 
 DIMENSIONS = ("dp", "tp", "pp")
@@ -77,6 +77,7 @@ def describe(
     stages: _pipeline.Plan | None,
     tensors: dict[str, _tensor_plan.BlockPlan] | None,
     outer: dict[str, int],
+    sequence: _sequence.Plan | None,
 ) -> Iterator[str]:
     sizes = ", ".join(f"{name}={size_of_dimension(mesh, name)}" for name in mesh.mesh_dim_names)
     count = size_of(model.parameters())
@@ -95,6 +96,10 @@ def describe(
             yield from (f"  tp  {place}: {line}" for line in plan.describe())
     for name, axis in outer.items():
         yield f"  tp  {name} by {'width' if axis else 'columns'}"
+    if sequence:
+        yield "  tp  the sequence by tokens, in norms and in what the backward pass needs"
+        if sequence.whole:
+            yield f"  tp  {_structure.name_some(sequence.whole)}: on the whole sequence"
     if tensors:
         yield "  tp  the rest is whole on every rank"
     if size_of_dimension(mesh, "dp") > 1:

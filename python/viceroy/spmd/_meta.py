@@ -44,13 +44,17 @@ def check(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _replaced(modules: Any, make: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
-    """Meanwhile the modules' own tensors on `meta` are what `make` gives. Tied ones stay tied."""
+def replaced(
+    modules: Any, make: Callable[[torch.Tensor], torch.Tensor], only_meta: bool = True
+) -> Iterator[None]:
+    """Meanwhile the modules' own tensors are what `make` gives. Tied ones stay tied."""
     made: dict[torch.Tensor, torch.Tensor] = {}
     with contextlib.ExitStack() as restore:
         for module in modules:
             for table in (_torch.module.parameters_of(module), _torch.module.buffers_of(module)):
-                for name, old in [(k, v) for k, v in table.items() if v is not None and v.is_meta]:
+                for name, old in list(table.items()):
+                    if old is None or (only_meta and not old.is_meta):
+                        continue
                     if old not in made:
                         is_trained = isinstance(old, nn.Parameter)
                         new = make(old)
@@ -85,7 +89,7 @@ def stand_ins(model: nn.Module) -> Iterator[None]:
             values[..., 1::2] = 0  # Whichever a mask means, it then hides no whole row.
         return values.to(like.dtype)
 
-    with _replaced(model.modules(), make), _CheapLinear():
+    with replaced(model.modules(), make), _CheapLinear():
         yield
 
 
@@ -120,31 +124,37 @@ class Values:
                 empty = torch.empty_like(tensor, device=device)
                 torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad))
         root.to_empty(device=device)
-        own, unset = tensors_of(model), []
+        own, whole, unset = tensors_of(model), tensors_of(self._whole), []
         for number, (unit, names) in enumerate(self._units.items()):
             if wanted := [name for name in names if name in own and name not in self._loaded]:
-                with self._initialised(unit, device, seed + number) as values:
+                unsplit = {whole[x]: own[x] for x in wanted if not isinstance(own[x], DTensor)}
+                with self._initialised(unit, device, seed + number, unsplit) as values:
                     for name in wanted:
-                        if (value := values.get(names[name])) is None:
-                            unset.append(name)
+                        if names[name] in values:
+                            _copy_shard(values[names[name]], own[name])
                         else:
-                            _copy_shard(value, own[name])
+                            unset.append(name)
         return unset
 
     @contextlib.contextmanager
-    def _initialised(self, unit: str, device: torch.device, seed: int) -> Iterator[dict[str, Any]]:
-        """Gives the unit's tensors that have a value."""
+    def _initialised(
+        self, unit: str, device: torch.device, seed: int, unsplit: dict[Any, Any]
+    ) -> Iterator[dict[str, Any]]:
+        """Gives the unit's tensors that have a value. Those that this rank holds `unsplit` are
+        initialised where they are."""
         top, is_block = self._whole.get_submodule(unit), unit in self._blocks
         modules: list[nn.Module] = []
         top.apply(modules.append) if is_block else modules.append(top)
         versions: dict[int, int] = {}
 
         def make(like: torch.Tensor) -> torch.Tensor:
+            if like in unsplit:
+                return unsplit[like].detach()
             return torch.empty_like(like, device=device)
 
         empty = [name for name, each in tensors_of(top, is_block).items() if each.is_meta]
         devices = [device] if device.type == "cuda" else []
-        with _replaced(modules, make), torch.random.fork_rng(devices), torch.no_grad():
+        with replaced(modules, make), torch.random.fork_rng(devices), torch.no_grad():
             for each in map(tensors_of(top, is_block).__getitem__, empty):
                 each.fill_(torch.nan if each.is_floating_point() else 0)
                 versions[id(each)] = _torch.tensor.version(each)
@@ -161,7 +171,9 @@ class Values:
                 is_written = versions.get(id(tensor)) != _torch.tensor.version(tensor)
                 return bool(is_written or tensor.any())
 
-            yield {name: each for name, each in tensors_of(top, is_block).items() if is_set(each)}
+            values = {k: each for k, each in tensors_of(top, is_block).items() if is_set(each)}
+            yield values
+            values.clear()  # Or the caller would still hold this unit while the next is made.
 
 
 def _reset(module: nn.Module) -> None:

@@ -24,6 +24,7 @@ from viceroy.spmd import (
     _meta,
     _pipeline,
     _probe,
+    _sequence,
     _structure,
     _tensor_parallel,
     _tensor_plan,
@@ -71,6 +72,7 @@ def parallelize[M: nn.Module](
     example: Any = None,
     weights: str | os.PathLike[str] | None = None,
     init: _meta.Init | None = None,
+    split_sequence: bool = True,
 ) -> M:
     """Splits `model`, in place, along the mesh's dimensions `dp`, `tp` and `pp`, and returns it.
 
@@ -81,6 +83,8 @@ def parallelize[M: nn.Module](
     Of a model on `meta`, each rank makes only its shards. It reads them from `weights`, which is
     safetensors or a distributed checkpoint. What is not there is initialised as its module would,
     and then by `init(module)`.
+
+    With `split_sequence`, each rank of `tp` stores only its own tokens for the backward pass.
     """
     _torch.require(PARALLELIZE)
     _messages.check(model, mesh)
@@ -96,16 +100,18 @@ def parallelize[M: nn.Module](
     _copy_from_first_rank(model, split)
     split.exact = revised("masks for shares and weights for means")
     is_balanced = revised("balanced stages and split embeddings")
+    is_measured = revised("timed stages and a split sequence")
 
     # Everything is planned before anything is changed, so an error leaves the model whole.
     values = None
     if _meta.has_meta(model):
         values = _meta.Values(model, blocks, init, stored.keys if stored else ())
-    stages, tensors, outer = None, None, {}
+    stages, tensors, outer, sequence = None, None, {}, None
     with _meta.stand_ins(model) if values else contextlib.nullcontext():
         probe = _probe.Probe(model, example) if dimensions.keys() - {"dp"} else None
         if probe and "pp" in dimensions:
-            stages = _pipeline.plan(model, stacks, probe, sizes["pp"], is_balanced)
+            timed_on = mesh if is_measured else None
+            stages = _pipeline.plan(model, stacks, probe, sizes["pp"], is_balanced, timed_on)
         if probe and "tp" in dimensions:
             layers = blocks or {"": model}
             tensors = _tensor_plan.plan(model, layers, probe, sizes["tp"], split.exact)
@@ -113,7 +119,9 @@ def parallelize[M: nn.Module](
             outer = (
                 _tensor_plan.plan_outer(model, layers, probe, sizes["tp"]) if is_balanced else {}
             )
-    lines = list(_messages.describe(model, mesh, stacks, stages, tensors, outer))
+            if split_sequence and is_measured:
+                sequence = _sequence.plan(model, layers, tensors, probe)
+    lines = list(_messages.describe(model, mesh, stacks, stages, tensors, outer, sequence))
 
     for module in model.modules() if probe else ():
         if isinstance(module, nn.TransformerEncoder):
@@ -123,7 +131,7 @@ def parallelize[M: nn.Module](
         blocks = {name: each for name, each in blocks.items() if model.get_submodule(name) is each}
     if tensors:
         own = {"": model} if "" in tensors else blocks
-        _tensor_parallel.apply(model, own, tensors, outer, dimensions["tp"])
+        _tensor_parallel.apply(model, own, tensors, outer, sequence, dimensions["tp"])
         if split.exact:
             _tensor_parallel.mark_shares(own, tensors)
         _share_generator(dimensions["tp"], split.device)

@@ -37,7 +37,14 @@ class Plan:
     results: dict[str, tuple[Any, int]]
 
 
-def plan(model: nn.Module, stacks: list[Stack], probe: Probe, count: int, balanced: bool) -> Plan:
+def plan(
+    model: nn.Module,
+    stacks: list[Stack],
+    probe: Probe,
+    count: int,
+    balanced: bool,
+    timed_on: DeviceMesh | None,
+) -> Plan:
     stack = largest(stacks)
     run = probe.watch(stack.values())
     named = {block: name for name, block in stack.items()}
@@ -50,7 +57,7 @@ def plan(model: nn.Module, stacks: list[Stack], probe: Probe, count: int, balanc
     calls = dict(zip(names, run.calls.values(), strict=True))
     cuts = [len(names) * stage // count for stage in range(count + 1)]
     if balanced:
-        cuts = _balance.cuts(_balance.measure(model, list(run.calls), probe), count)
+        cuts = _balance.choose(model, list(run.calls), probe, count, timed_on)
     blocks = [names[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
     first = calls[names[0]].input
     for earlier, later in zip(blocks, blocks[1:], strict=False):

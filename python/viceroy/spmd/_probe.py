@@ -4,6 +4,8 @@ Names say little about a model that someone wrote by hand. Autograd's graph says
 """
 
 import contextlib
+import copy
+import operator
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -106,6 +108,21 @@ class Probe:
         self._model = model
         self._device = next(model.parameters()).device
         self._arguments = self._choose(example)
+        self._is_made_up = example is None
+
+    def lengthened(self, most: int) -> Iterator["Probe"]:
+        """With ever shorter inputs, and at last this one. An example keeps its length."""
+        tables = [x.num_embeddings for x in self._model.modules() if isinstance(x, nn.Embedding)]
+        # On a GPU, a position beyond its table is an error from which no process recovers.
+        length = min([most, *(rows // 2 for rows in tables)])
+        while self._is_made_up and length > _LENGTH:
+            longer, positions = copy.copy(self), torch.arange(length) % _LENGTH
+            longer._arguments = pytree.map_only(
+                torch.Tensor, operator.itemgetter((slice(None), positions)), self._arguments
+            )
+            yield longer
+            length //= 4
+        yield self
 
     def _choose(self, example: Any) -> Arguments:
         if isinstance(example, Mapping):

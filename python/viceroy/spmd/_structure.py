@@ -11,6 +11,7 @@ from viceroy import _torch
 type Stack = dict[str, nn.Module]
 
 MICROBATCHES_FOR_EACH_STAGE = 4
+COPIES_WHEN_TRAINED = 4  # The weight, its gradient, and Adam's two moments.
 _MOST_NAMED = 8
 
 

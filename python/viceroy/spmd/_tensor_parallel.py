@@ -18,7 +18,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn import functional
 
 from viceroy import _torch
-from viceroy.spmd import _probe
+from viceroy.spmd import _probe, _sequence
+from viceroy.spmd._layouts import fan_out, move, summed
 from viceroy.spmd._shares import Share, as_plain, as_share, rates_in, with_rank_generator
 from viceroy.spmd._structure import Stack, slots_in
 from viceroy.spmd._tensor_plan import BlockPlan, Group, output_axis, share_of
@@ -49,19 +50,26 @@ def apply(
     blocks: Stack,
     plans: dict[str, BlockPlan],
     outer: dict[str, int],
+    sequence: _sequence.Plan | None,
     mesh: DeviceMesh,
 ) -> None:
     layouts: dict[nn.Parameter, _Layout] = {}
     apart = set(blocks.values())
-    for name, axis in outer.items():
+    by_tokens = sequence is not None
+    if sequence:
+        for module, shape in sequence.norms.items():
+            _wrap_forward(module, _sequence.norm, module, shape, mesh)
+        for module in sequence.dropouts:
+            _wrap_forward(module, _sequence.dropout, module, mesh)
+    for name, axis in outer.items():  # Those of other stages have no weight.
         if "weight" in _torch.module.parameters_of(module := model.get_submodule(name)):
-            layouts |= _split_outer(module, axis, mesh)  # Unless it is another stage's.
+            layouts |= _split_outer(module, axis, mesh, by_tokens)
             apart.add(module)
     for name, block in blocks.items():
         for group in plans[name].groups:
-            layouts |= _split_group(block, group, mesh)
+            layouts |= _split_group(block, group, mesh, by_tokens)
         for attention in plans[name].attentions:
-            layouts |= _split_attention(block.get_submodule(attention), mesh)
+            layouts |= _split_attention(block.get_submodule(attention), mesh, by_tokens)
 
     distributed: dict[nn.Parameter, nn.Parameter] = {}
     slots: dict[nn.Module, list[_Slot]] = {}
@@ -132,40 +140,33 @@ def _with_local_parameters(slots: list[_Slot], forward: Any, /, *args: Any, **kw
             del owner.__dict__[name]
 
 
-def _move(tensor: torch.Tensor, mesh: DeviceMesh, old: Any, new: Any, gradient: Any = None) -> Any:
-    moved = DTensor.from_local(tensor, mesh, [old], run_check=False).redistribute(mesh, [new])
-    return moved.to_local(grad_placements=gradient and [gradient])
-
-
-def _fan_out(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
-    """The same tensor, whose gradient is summed over the ranks."""
-    return _move(tensor, mesh, Replicate(), Replicate(), Partial())
-
-
-def _summed(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
-    return _move(tensor, mesh, Partial(), Replicate())
-
-
-def _split_outer(module: nn.Module, axis: int, mesh: DeviceMesh) -> dict[nn.Parameter, _Layout]:
+def _split_outer(
+    module: nn.Module, axis: int, mesh: DeviceMesh, by_tokens: bool
+) -> dict[nn.Parameter, _Layout]:
     """It still takes and gives whole tensors."""
     if isinstance(module, nn.Embedding):
         _wrap_forward(module, _gathered, mesh)
         return {module.weight: _Layout(1)}
-    _wrap_forward(module, _row if axis else _column, mesh, Group((), "", ""))
+    if axis:
+        _wrap_forward(module, _row, mesh, Group((), "", ""))
+    else:
+        _split_columns([module], Group((), "", ""), mesh, by_tokens)
     bias = _Layout(added_once=True) if axis else _Layout(0)
     return {module.weight: _Layout(axis), module.bias: bias}
 
 
 def _gathered(mesh: DeviceMesh, forward: Any, /, input: Any) -> Any:
-    return _move(forward(input), mesh, Shard(-1), Replicate()).clone()
+    return move(forward(input), mesh, Shard(-1), Replicate()).clone()
 
 
-def _split_group(block: nn.Module, group: Group, mesh: DeviceMesh) -> dict[nn.Parameter, _Layout]:
+def _split_group(
+    block: nn.Module, group: Group, mesh: DeviceMesh, by_tokens: bool
+) -> dict[nn.Parameter, _Layout]:
     layouts = {}
     for column in map(block.get_submodule, group.columns):
         layouts[column.weight] = _Layout(output_axis(column), group.parts)
         layouts[column.bias] = _Layout(0, group.parts)
-        _wrap_forward(column, _column, mesh, group)
+    _split_columns([*map(block.get_submodule, group.columns)], group, mesh, by_tokens)
     row = block.get_submodule(group.row)
     layouts[row.weight] = _Layout(0 if output_axis(row) else 1)
     layouts[row.bias] = _Layout(added_once=True)
@@ -189,18 +190,41 @@ def _narrowed(size: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _column(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
-    output = forward(_fan_out(input._viceroy_whole if group.narrow else input, mesh))
-    return output if group.local else _move(output, mesh, Shard(-1), Replicate()).clone()
+def _split_columns(
+    layers: list[nn.Module], group: Group, mesh: DeviceMesh, by_tokens: bool
+) -> None:
+    columns = _sequence.Columns(mesh, len(layers)) if by_tokens else None
+    for layer in layers:
+        _wrap_forward(layer, _column, layer, output_axis(layer), columns, mesh, group)
+
+
+def _column(
+    layer: nn.Module,
+    axis: int,
+    columns: _sequence.Columns | None,
+    mesh: DeviceMesh,
+    group: Group,
+    forward: Any,
+    /,
+    input: Any,
+) -> Any:
+    whole = input._viceroy_whole if group.narrow else input
+    if columns and columns.takes(whole):
+        output = columns.linear(whole, layer.weight.T if axis else layer.weight, layer.bias)
+    else:
+        output = forward(fan_out(whole, mesh))
+    return output if group.local else move(output, mesh, Shard(-1), Replicate()).clone()
 
 
 def _row(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
-    share = input if group.local else _move(input, mesh, Replicate(), Shard(-1))
-    return _summed(forward(share), mesh).clone()  # The caller may change it in place.
+    share = input if group.local else move(input, mesh, Replicate(), Shard(-1))
+    return summed(forward(share), mesh).clone()  # The caller may change it in place.
 
 
-def _split_attention(module: nn.Module, mesh: DeviceMesh) -> dict[nn.Parameter, _Layout]:
-    module.forward = functools.partial(_attend, module, mesh)
+def _split_attention(
+    module: nn.Module, mesh: DeviceMesh, by_tokens: bool
+) -> dict[nn.Parameter, _Layout]:
+    module.forward = functools.partial(_attend, module, mesh, by_tokens)
     # torch's layers then leave their fused path, which would read the weights for itself.
     module.register_forward_pre_hook(_nothing)
     return {
@@ -217,6 +241,7 @@ def _nothing(*_: Any) -> None: ...
 def _attend(
     module: nn.Module,
     mesh: DeviceMesh,
+    by_tokens: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -232,12 +257,14 @@ def _attend(
     def batch_first(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[None] if not batched else tensor.transpose(0, 0 if module.batch_first else 1)
 
-    inputs = {each: batch_first(_fan_out(each, mesh)) for each in (query, key, value)}
+    columns, linear = _sequence.Columns(mesh, 3), functional.linear
+    if by_tokens and all(map(columns.takes, (query, key, value))):
+        inputs, linear = {each: batch_first(each) for each in (query, key, value)}, columns.linear
+    else:
+        inputs = {each: batch_first(fan_out(each, mesh)) for each in (query, key, value)}
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
     q, k, v = (
-        functional.linear(inputs[each], *weights)
-        .unflatten(-1, (-1, module.head_dim))
-        .transpose(1, 2)
+        linear(inputs[each], *weights).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
         for each, *weights in zip(
             (query, key, value), module.in_proj_weight.chunk(3), biases, strict=True
         )
@@ -245,11 +272,11 @@ def _attend(
     masks = []
     if attn_mask is not None and attn_mask.dim() == 3:
         by_head = attn_mask.unflatten(0, (-1, module.num_heads))
-        masks.append(_move(by_head, mesh, Replicate(), Shard(1)))
+        masks.append(move(by_head, mesh, Replicate(), Shard(1)))
     elif attn_mask is not None:
-        masks.append(_fan_out(attn_mask, mesh))
+        masks.append(fan_out(attn_mask, mesh))
     if key_padding_mask is not None:
-        masks.append(_fan_out(key_padding_mask, mesh).view(len(q), 1, 1, -1))
+        masks.append(fan_out(key_padding_mask, mesh).view(len(q), 1, 1, -1))
     mask = sum(_additive(each, q.dtype) for each in masks) if masks else None
 
     dropout, weights = module.dropout * module.training, None
@@ -260,9 +287,9 @@ def _attend(
         weights = draw(functional.dropout, scores.softmax(-1), dropout)
         mixed = weights @ v
         if average_attn_weights:
-            weights = _summed(weights.sum(1), mesh) / module.num_heads
+            weights = summed(weights.sum(1), mesh) / module.num_heads
         else:
-            weights = _move(weights, mesh, Shard(1), Replicate())
+            weights = move(weights, mesh, Shard(1), Replicate())
         weights = weights if batched else weights[0]
     else:
         causal = is_causal and key_padding_mask is None
@@ -275,7 +302,7 @@ def _attend(
             dropout,
             causal,
         )
-    output = _summed(module.out_proj(mixed.transpose(1, 2).flatten(2)), mesh).clone()
+    output = summed(module.out_proj(mixed.transpose(1, 2).flatten(2)), mesh).clone()
     return batch_first(output) if batched else output[0], weights
 
 

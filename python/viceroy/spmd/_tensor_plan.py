@@ -137,7 +137,7 @@ def plan_outer(model: nn.Module, blocks: Stack, probe: Probe, size: int) -> dict
     with contextlib.ExitStack() as stack:
         for module in chosen:
             forward = functools.partial(_without_weight, module)
-            stack.enter_context(_with_attributes(module, {"forward": forward}))
+            stack.enter_context(with_attributes(module, {"forward": forward}))
         results = _probe.tensors_in(probe.run())
     _, read = _probe.upstream([each.grad_fn for each in results], ())
     return {outer[module]: axis for module, axis in chosen.items() if module.weight not in read}
@@ -150,7 +150,7 @@ def _is_embedding(module: nn.Module) -> bool:
 
 
 def _without_weight(module: nn.Module, input: torch.Tensor) -> torch.Tensor:
-    with _with_attributes(module, {"weight": module.weight.detach()}):
+    with with_attributes(module, {"weight": module.weight.detach()}):
         return type(module).forward(module, input)
 
 
@@ -297,7 +297,7 @@ class _Trial:
                         for name, each in _torch.module.buffers_of(module).items()
                     }
                     kept = {"training": module.training, _torch.module.buffers: buffers}
-                    stack.enter_context(_with_attributes(module, kept))
+                    stack.enter_context(with_attributes(module, kept))
                 stack.enter_context(_probe.hooked([self._owner.register_forward_pre_hook(train)]))
                 return self._play(group, 0, 1, OfOneSeed)[0]
 
@@ -329,16 +329,16 @@ class _Trial:
             return [register(narrow, with_kwargs=True)] if group.narrow else []
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_with_attributes(self._owner, group.attributes))
-            stack.enter_context(_with_attributes(self._row, {"forward": row}))
+            stack.enter_context(with_attributes(self._owner, group.attributes))
+            stack.enter_context(with_attributes(self._row, {"forward": row}))
             for module, whole in self._columns.items():
-                stack.enter_context(_with_attributes(module, {"forward": column(whole)}))
+                stack.enter_context(with_attributes(module, {"forward": column(whole)}))
             result = self._probe.result_of(self._block, hooks)
         return row_inputs[0], _probe.hidden_in(result)
 
 
 @contextlib.contextmanager
-def _with_attributes(module: nn.Module, attributes: dict[str, Any]) -> Iterator[None]:
+def with_attributes(module: nn.Module, attributes: dict[str, Any]) -> Iterator[None]:
     before = {name: vars(module)[name] for name in attributes if name in vars(module)}
     vars(module).update(attributes)
     try:

@@ -17,7 +17,7 @@ import language_models as models
 from split_models import label, own_share, split, whole
 from viceroy import spmd
 from viceroy.actor import ActorError
-from viceroy.spmd import _balance
+from viceroy.spmd import _balance, _timing
 
 exhaustive = pytest.mark.exhaustive
 
@@ -118,10 +118,42 @@ def test_embeddings_and_the_output_layer_are_split_unless_their_weight_is_read(r
 def test_the_stage_with_a_large_output_layer_gets_fewer_blocks(run):
     def make():
         blocks = [models.GPTBlock() for _ in range(6)]
-        return nn.Sequential(nn.Embedding(23, 16), *blocks, nn.Linear(16, 800))
+        return nn.Sequential(nn.Embedding(23, 16), *blocks, nn.Linear(16, 8000))
 
     plan = run({"tp": 2, "pp": 2}, lambda mesh: from_meta(mesh, make, init=set_mask)[1])[0]
     assert "stage 0: 1-5, 0" in plan and "stage 1: 6, 7" in plan and "7 by columns" in plan
+
+
+class Slow(models.GPTBlock):
+    """Its extra work is of a kind that torch does not count."""
+
+    def __init__(self, rounds):
+        super().__init__()
+        self.rounds = rounds
+
+    def forward(self, x):
+        for _ in range(self.rounds):
+            x = x.tanh()
+        return super().forward(x)
+
+
+def test_slow_blocks_get_a_shorter_stage_on_every_rank(run):
+    def make():
+        blocks = [Slow(300 if at < 2 else 0) for at in range(6)]
+        return nn.Sequential(nn.Embedding(23, 16), *blocks, nn.Linear(16, 23))
+
+    def program(mesh):
+        model, _ = from_meta(mesh, make, init=set_mask)
+        return sum(isinstance(each, Slow) for each in model)
+
+    assert run({"tp": 2, "pp": 2}, program) == [1, 5, 1, 5]
+
+
+def test_noise_moves_no_cut():
+    times = [1.0, 1.4, 1.1, 1.3, 5.0, 1.2]
+    assert _timing.without_noise(times, [*"aaaaab"]) == [1.0, 1.0, 1.0, 1.0, 5.0, 1.2]
+    assert _balance.improved([0, 2, 3], [[1.04, 1, 1]]) == [0, 2, 3]
+    assert _balance.improved([0, 2, 3], [[1.5, 1, 1]]) == [0, 1, 3]
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

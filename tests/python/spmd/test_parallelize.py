@@ -104,6 +104,7 @@ def test_the_plan_says_what_goes_where(run):
         "  tp  h.0-3: mlp.0 by columns, mlp.2 by rows",
         "  tp  wte by width",
         "  tp  lm_head by width",
+        "  tp  the sequence by tokens, in norms and in what the backward pass needs",
         "  tp  the rest is whole on every rank",
         "  dp  FSDP shards each of h.0-3, and the rest",
     ]

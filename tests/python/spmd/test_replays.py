@@ -10,9 +10,11 @@ from viceroy.spmd import _parallelize
 
 
 class Trainer(Actor):
-    def __init__(self):
+    def __init__(self, depth):
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        model = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoder(layer, 1), nn.Linear(8, 9))
+        model = nn.Sequential(
+            nn.Embedding(9, 8), nn.TransformerEncoder(layer, depth), nn.Linear(8, 9)
+        )
         self.model = spmd.parallelize(model, spmd.device_mesh(device_type="cpu"))
 
     def loss(self, tokens):
@@ -29,10 +31,17 @@ def as_released():
     _parallelize.revised = lambda name: False
 
 
-@pytest.mark.parametrize("bootstrap", [None, as_released])
-def test_a_step_with_dropout_and_ignored_targets_replays(bootstrap):
-    procs = this_host().spawn_procs({"tp": 2}, bootstrap=bootstrap)
+@pytest.mark.parametrize(
+    ("name", "depth", "bootstrap"),
+    [
+        ("tp", 1, None),
+        ("tp", 1, as_released),
+        pytest.param("pp", 3, None, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_step_with_dropout_and_ignored_targets_replays(name, depth, bootstrap):
+    procs = this_host().spawn_procs({name: 2}, bootstrap=bootstrap)
     with pytest.raises(ActorError, match="ValueError") as raised:
-        procs.spawn("trainers", Trainer).step.call().get(240)
+        procs.spawn("trainers", Trainer, depth).step.call().get(240)
     assert replay.run(raised.value.trace).outcome == "reproduced"
     procs.stop(timeout=0.3).get(60)
