@@ -108,7 +108,7 @@ def test_a_hosts_own_folder_of_that_path_is_left_alone(sshd, hosts, monkeypatch)
 def test_a_controller_reaches_hosts_through_a_gateway(sshd, network, run_script):
     """The agent listens on the loopback interface of a machine that only ssh reaches."""
     source = """
-        import os, subprocess, sys
+        import os, psutil, sys
         from viceroy._runtime.machine import gateway
         from viceroy.actor import Actor, attach, attach_to_workers, endpoint
 
@@ -123,7 +123,8 @@ def test_a_controller_reaches_hosts_through_a_gateway(sshd, network, run_script)
         probe = hosts.spawn_procs().spawn("probes", Probe).network
         far = probe.call_one().get()
         ((_, tunnel),) = gateway._tunnels.values()
-        os.kill(int(subprocess.check_output(["pgrep", "-xP", str(tunnel.pid), "ssh"])), 9)
+        (ssh,) = [each for each in psutil.Process(tunnel.pid).children() if each.name() == "ssh"]
+        ssh.kill()
         print(probe.call_one().get() == far != os.readlink("/proc/self/ns/net"))
     """
     host = network.add_host()

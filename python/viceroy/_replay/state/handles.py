@@ -31,7 +31,7 @@ def reduce_handle(value: Any) -> Any:
     if isinstance(value, Source):
         return unconnected_source, (input_name(value),)
     if isinstance(value, PortReceiver):
-        return PortReceiver, (value._source, value._ranked)
+        return PortReceiver, (value._source, value._ranked, value._once), {"_used": value._used}
     if isinstance(value, future.Future) and value._steps is None and value._error is None:
         if value._value is future._PENDING:
             return future.Future, (value._source, value._finish)
