@@ -77,7 +77,9 @@ class Inspector:
             raise LookupError("that variable belongs to an earlier stop")
         return self._handles[question["handle"] - 1]  # type: ignore[no-any-return]
 
-    def _variable(self, name: str, value: Any, expression: str, limit: int = 200) -> Json:
+    def _variable(self, name: str, value: Any, expression: str, limit: int = 0) -> Json:
+        """With no `limit`, it is for a row of a list, which shows one line."""
+        text = values.summarize(value, limit or 200)
         try:
             length = _length(value)
             opens = not isinstance(value, _ATOMS) and bool(length or any(_attributes(value)))
@@ -85,7 +87,7 @@ class Inspector:
             length, opens = 0, False
         return {
             "name": values.clip(name, 200),
-            "value": values.summarize(value, limit),
+            "value": text if limit else " ".join(map(str.strip, text.split("\n"))),
             "type": values.clip(type(value).__name__, 200),
             "handle": self._handle(value, expression) if opens else 0,
             "indexed": length if length > _PAGED_ABOVE else 0,
@@ -183,7 +185,16 @@ class Inspector:
         if self._error is None:
             raise LookupError("it did not stop at an exception")
         name, _colon, text = values.describe_error(self._error).partition(": ")
-        lines = traceback.StackSummary.extract(reversed(self._stack)).format()
+        lines: list[str] = []
+        for is_own, run in itertools.groupby(
+            reversed(self._stack[1:]), lambda entry: frames.origin(entry[0].f_code) == Origin.USER
+        ):
+            some = list(run)
+            folded = [f"  [{len(some)} frames in libraries]\n"]
+            lines += (
+                traceback.StackSummary.extract(some).format() if is_own or not some[1:] else folded
+            )
+        lines += traceback.StackSummary.extract(self._stack[:1]).format()
         shown = f"Traceback (most recent call last):\n{''.join(lines)}{name}: {text}"
         return {"type": name, "text": text, "traceback": values.clip(shown, 100_000)}
 

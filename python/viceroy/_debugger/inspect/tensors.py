@@ -108,7 +108,7 @@ def describe(value: Any) -> str:
     else:
         if math.prod(array.shape) <= _LISTED and math.prod(filter(None, array.shape)) <= _LISTED:
             parts.insert(0, _number(array.tolist()))
-        if is_tensor(array) or array.dtype.kind in "biufc":
+        if math.prod(array.shape) != 1 and (is_tensor(array) or array.dtype.kind in "biufc"):
             try:
                 parts.append(_statistics(array))
             except (RuntimeError, TypeError):
