@@ -25,6 +25,7 @@ def main() -> None:
     server.serve(server.inherited(sys.argv[1]), program)
     program.may_start.wait()
     sys.argv[:2] = ["viceroy"]
+    sys.orig_argv[1:] = ["-m", *sys.argv]  # The history shows this.
     if sys.argv[1] == "watch":
         # The editor has chosen an interpreter, and has not activated its environment.
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])

@@ -330,4 +330,5 @@ class Run(_views.Report):
 
     def to_json(self) -> dict[str, Any]:
         names = ("command", "host", "started", "ending", "detail", "finding", "error", "traces")
-        return {"folder": str(self.folder)} | {name: getattr(self, name) for name in names}
+        found = {name: getattr(self, name) for name in names}
+        return {"folder": str(self.folder), "pid": self._pid, **found}

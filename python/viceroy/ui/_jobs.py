@@ -105,7 +105,7 @@ def _known_to_controller() -> Json:
 def _as_typed(command: str) -> str:
     if re.match(r"\S*/(viceroy/kernel/__main__|ipykernel_launcher)\.py", command):
         return "a notebook"
-    return re.sub(r"^\S*/viceroy(/__main__\.py)? ", "viceroy ", command)
+    return command
 
 
 class LiveJob(Job):

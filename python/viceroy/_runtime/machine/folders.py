@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import stat
@@ -46,7 +47,8 @@ def make_directory() -> Path:
     """A 0700 folder for this controller. Its agent removes it."""
     remove_abandoned_watch_folders(base())
     directory = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=base()))
-    (directory / "command").write_bytes(os.fsencode(shlex.join(sys.argv)))
+    words = [re.sub(r".*/viceroy(/__main__\.py)?$", "viceroy", word) for word in sys.argv[:1]]
+    (directory / "command").write_bytes(os.fsencode(shlex.join(words + sys.argv[1:])))
     return directory
 
 
