@@ -14,8 +14,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import build_extension
-
 ROOT = Path(__file__).parents[1]
 PREFIX = Path(sys.base_prefix).resolve()
 PYTHONS = ["3.12", "3.13", "3.14"]
@@ -131,7 +129,6 @@ def build(version: str, destination: Path) -> Path:
         (tree,) = (scratch / "unpacked").iterdir()
         (metadata,) = tree.glob("*.dist-info")
         add_licences(bundle(tree / "viceroy", scratch), metadata / "licenses" / "bundled")
-        shutil.copy(build_extension.build(), tree / "viceroy")
         tags = metadata / "WHEEL"
         tags.write_text(re.sub(r"linux_\w+", platform_tag(tree / "viceroy"), tags.read_text()))
         run(*wheel, "pack", "-d", scratch / "unpacked", tree)

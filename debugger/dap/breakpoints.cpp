@@ -227,8 +227,8 @@ Json Breakpoints::describe(const session::Stop& stop) const {
     if (point->reported) body["hitBreakpointIds"].push_back(point->id);
   }
   if (!stop.detail.empty()) body["text"] = stop.detail;
-  if (!stop.detail.empty() && stop.reason == "pause")
-    body["description"] = "Paused: " + stop.detail;
+  if (stop.reason == "pause")
+    body["description"] = stop.detail.empty() ? "Paused" : "Paused: " + stop.detail;
   return body;
 }
 }  // namespace viceroy::dap

@@ -26,20 +26,25 @@ std::string shape_of(const session::Mesh& mesh) {
 
 Json describe(const Context& context, Threads& threads, const session::Mesh& mesh,
               const Json& activity) {
+  const Json& readings =
+      object_field(object_field(activity, "meshes"), std::to_string(mesh.id).c_str());
   std::map<Rank, session::Stop> stops;
   for (const auto& stop : threads.stops())
     if (stop.id.mesh == mesh.id) stops.try_emplace(stop.id.rank, stop);
 
   std::map<RankState, session::RankSet> states;
   for (Rank rank = 0; rank < mesh.count(); ++rank) {
-    RankState state{"no answer", ""};
+    RankState state{"starting", ""};
     if (const auto reason = context.session.ended(mesh.id, rank)) {
       state = {"dead", *reason};
     } else if (stops.contains(rank)) {
-      state = {"stopped", where(stops[rank])};
-    } else if (const auto found = activity.find(std::to_string(rank)); found != activity.end()) {
-      const std::string endpoint = *found;
-      state = {endpoint.empty() ? "idle" : "running", is_script(mesh) ? "" : endpoint};
+      state = {"paused", where(stops[rank])};
+    } else if (const auto found = readings.find(std::to_string(rank)); found != readings.end()) {
+      const std::string endpoint = text_field(*found, "endpoint");
+      state = {text_field(*found, "state"),
+               is_script(mesh) || endpoint.empty() ? "" : "in " + endpoint};
+      // It has resumed since, or is only answering a question.
+      if (state.first == "paused") state.first = endpoint.empty() ? "idle" : "running";
     }
     states[state].insert(rank);
   }
@@ -55,10 +60,12 @@ Json describe(const Context& context, Threads& threads, const session::Mesh& mes
                        {"threadId", threads.id_of(thread)},
                        {"coordinates", coordinates_of(mesh, rank)}});
     }
-    groups.push_back({{"state", state.first},
-                      {"detail", state.second},
-                      {"label", members.describe()},
-                      {"ranks", std::move(ranks)}});
+    groups.push_back(
+        {{"state", state.first},
+         {"tone", text_field(object_field(activity, "tones"), state.first.c_str(), "")},
+         {"detail", state.second},
+         {"label", members.describe()},
+         {"ranks", std::move(ranks)}});
   }
   return {{"name", mesh.name},
           {"className", is_script(mesh) ? "" : mesh.class_name},
@@ -84,8 +91,7 @@ Json overview(const Context& context, Threads& threads, const Json& activity) {
   if (!context.replaying()) {
     for (const auto& mesh : context.session.meshes()) {
       if (mesh.id == session::controller_mesh) continue;
-      const Json& ranks = object_field(activity, std::to_string(mesh.id).c_str());
-      meshes.push_back(describe(context, threads, mesh, ranks));
+      meshes.push_back(describe(context, threads, mesh, activity));
     }
     for (const auto& point : context.session.breakpoints())
       if (point.owner != context.client) others.push_back(describe(point.spec));

@@ -44,9 +44,10 @@ def test_the_wheel_has_its_libraries_and_runs_from_awkward_paths(tmp_path):
     assert not [path for path in paths if path.is_relative_to(Path(sys.base_prefix).resolve())]
 
     # `echo` shows what an editor would be asked to do.
-    asked = run(python, "-m", "viceroy", "install-extension", "echo", env=environment)
-    assert asked == f"--install-extension {package}/viceroy.vsix --force\n"
-    assert "extension/out/extension.js" in zipfile.ZipFile(package / "viceroy.vsix").namelist()
+    cache = {"XDG_CACHE_HOME": str(tmp_path)}
+    asked = run(python, "-m", "viceroy", "install-extension", "echo", env=environment | cache)
+    assert asked == f"--install-extension {tmp_path}/viceroy/viceroy.vsix --force\n"
+    assert "extension/extension.js" in zipfile.ZipFile(tmp_path / "viceroy/viceroy.vsix").namelist()
 
     assert "is over" in run(python, ROOT / "tests/python/tour.py", cwd=folder, env=environment)
 

@@ -1,16 +1,32 @@
 // Runs the `viceroy` command. No shell is involved, so paths and rank text stay text.
 import { execFile } from "node:child_process";
 import * as vscode from "vscode";
-import { loadInterpreter, selectedInterpreter } from "./interpreter";
+import { installingInterpreter, loadInterpreter, selectedInterpreter } from "./interpreter";
+import { activeSession } from "./protocol";
 
 const timeoutMs = 60_000;
 const maxOutputBytes = 256 * 1024 * 1024;
 
-/** From the first that is given: `python`, the setting, the selected interpreter, and the PATH. */
-export function commandLine(args: string[], python?: string): [string, string[]] {
-  const folder = vscode.workspace.workspaceFolders?.[0]?.uri;
-  const setting = vscode.workspace.getConfiguration("viceroy").get<string[]>("command", []);
-  const interpreter = python ?? (setting.length ? undefined : selectedInterpreter(folder));
+/** What a command is run for: a debug session, or one that is about to start. */
+export interface Purpose {
+  workspaceFolder?: vscode.WorkspaceFolder;
+  configuration?: vscode.DebugConfiguration;
+}
+
+export function folderOf(purpose: Purpose | undefined = activeSession()): vscode.Uri | undefined {
+  return (purpose?.workspaceFolder ?? vscode.workspace.workspaceFolders?.[0])?.uri;
+}
+
+/** docs/vscode.md gives the order in which Viceroy is looked for. */
+export function commandLine(
+  args: string[],
+  purpose: Purpose | undefined = activeSession(),
+): [string, string[]] {
+  const folder = folderOf(purpose);
+  const setting = vscode.workspace.getConfiguration("viceroy", folder).get<string[]>("command", []);
+  const interpreter =
+    (purpose?.configuration?.python as string | undefined) ??
+    (setting.length ? undefined : (selectedInterpreter(folder) ?? installingInterpreter()));
   const words = interpreter ? [interpreter, "-P", "-m", "viceroy"] : setting;
   const [program = "viceroy", ...leading] = words;
   return [program, [...leading, ...args]];
@@ -18,13 +34,13 @@ export function commandLine(args: string[], python?: string): [string, string[]]
 
 /** What the command prints. Rejects with what it complained of. */
 export function run(...args: string[]): Promise<string> {
-  return runWith(undefined, args);
+  return runFor(activeSession(), args);
 }
 
-export async function runWith(python: string | undefined, args: string[]): Promise<string> {
+export async function runFor(purpose: Purpose | undefined, args: string[]): Promise<string> {
   await loadInterpreter();
-  const [program, all] = commandLine(args, python);
-  const cwd = vscode.workspace.workspaceFolders?.[0]?.uri.fsPath;
+  const [program, all] = commandLine(args, purpose);
+  const cwd = folderOf(purpose)?.fsPath;
   const remedy = "Select an interpreter that has Viceroy, or fill in the setting viceroy.command.";
   return new Promise((resolve, reject) => {
     const options = { cwd, timeout: timeoutMs, maxBuffer: maxOutputBytes };

@@ -3,9 +3,11 @@
 import { spawn } from "node:child_process";
 import { createInterface } from "node:readline";
 import * as vscode from "vscode";
-import { commandLine, runJson } from "./command";
-import { currentController } from "./controllers";
-import { debugType } from "./protocol";
+import { nameIn } from "../../dashboard/src/format";
+import { commandLine, folderOf, runJson } from "./command";
+import { currentController, sessionOf } from "./controllers";
+import { plain } from "./notifications";
+import { debugType, request } from "./protocol";
 
 /** What frontend/dashboard/src/page.ts posts. */
 interface Message {
@@ -50,6 +52,25 @@ async function chooseJob(): Promise<string[] | undefined> {
   return chosen?.options;
 }
 
+/** Shows the frames of a rank that the dashboard has paused. A job needs only one session. */
+async function attachTo({ mesh, rank, controller }: Required<Message>["attach"]): Promise<void> {
+  if (!sessionOf(controller)) {
+    const name = `Viceroy: ${nameIn(mesh, [rank])}`;
+    const ranks = `${mesh} ${rank}`;
+    const configuration = { type: debugType, request: "attach", name, controller, ranks };
+    await vscode.debug.startDebugging(vscode.workspace.workspaceFolders?.[0], configuration);
+  }
+  const session = sessionOf(controller);
+  const meshes = session ? (await request("viceroy/meshes", {}, session)).meshes : [];
+  const paused = meshes
+    .filter(({ name }) => name === mesh)
+    .flatMap(({ groups }) => groups.flatMap((each) => (each.state === "paused" ? each.ranks : [])))
+    .find((each) => each.rank === rank);
+  if (paused) {
+    await request("viceroy/show", { threadId: paused.threadId }, session);
+  }
+}
+
 async function act({ open, attach }: Message): Promise<void> {
   if (open) {
     const selection = new vscode.Range(open.line - 1, 0, open.line - 1, 0);
@@ -57,11 +78,7 @@ async function act({ open, attach }: Message): Promise<void> {
     await vscode.window.showTextDocument(vscode.Uri.file(open.file), { selection, viewColumn });
   }
   if (attach) {
-    const { mesh, rank, controller } = attach;
-    const ranks = `${mesh} ${rank}`;
-    const name = `Viceroy: ${mesh === "ranks" ? "" : `${mesh} `}rank ${rank}`;
-    const configuration = { type: debugType, request: "attach", name, controller, ranks };
-    await vscode.debug.startDebugging(vscode.workspace.workspaceFolders?.[0], configuration);
+    await attachTo(attach);
   }
 }
 
@@ -73,15 +90,15 @@ function showPanel(options: string[]): void {
     { enableScripts: true, retainContextWhenHidden: true, localResourceRoots: [] },
   );
   const { webview } = panel;
-  const cwd = vscode.workspace.workspaceFolders?.[0]?.uri.fsPath;
+  const cwd = folderOf()?.fsPath;
   const child = spawn(...commandLine(["ui", "--stdio", ...options]), { cwd });
-  const send = (request: object) => child.stdin.write(`${JSON.stringify(request)}\n`);
+  const send = (asked: object) => child.stdin.write(`${JSON.stringify(asked)}\n`);
   let complaints = "";
   let isOpen = true;
   const fail = (reason: string) => {
     if (isOpen) {
       panel.dispose();
-      void vscode.window.showErrorMessage(`The dashboard has stopped: ${reason}`);
+      void vscode.window.showErrorMessage(`The dashboard has stopped: ${plain(reason)}`);
     }
   };
   child.stderr.on("data", (text) => (complaints = `${complaints}${text}`.slice(-2000)));
@@ -99,7 +116,7 @@ function showPanel(options: string[]): void {
   webview.onDidReceiveMessage((message: Message) =>
     message.request
       ? send(message.request)
-      : act(message).catch((error: Error) => vscode.window.showErrorMessage(error.message)),
+      : act(message).catch((error: Error) => vscode.window.showErrorMessage(plain(error.message))),
   );
   panel.onDidDispose(() => {
     isOpen = false;

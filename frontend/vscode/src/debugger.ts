@@ -1,7 +1,7 @@
 // Starts `viceroy dap` and fills in what a configuration leaves out.
 import * as path from "node:path";
 import * as vscode from "vscode";
-import { commandLine, run, runWith } from "./command";
+import { commandLine, runFor } from "./command";
 import { chooseController } from "./controllers";
 import { debugType } from "./protocol";
 
@@ -15,7 +15,8 @@ const currentFile = {
 
 /** What a script needs, if it imports a training library and has no actors. Nothing to cancel. */
 async function askForRanks(script: string, memory: vscode.Memento): Promise<object | undefined> {
-  const described = await run("dap", "--describe", script);
+  const workspaceFolder = vscode.workspace.getWorkspaceFolder(vscode.Uri.file(script));
+  const described = await runFor({ workspaceFolder }, ["dap", "--describe", script]);
   if (!(JSON.parse(described) as { mayNeedRanks: boolean }).mayNeedRanks) {
     return {};
   }
@@ -53,7 +54,7 @@ async function resolve(
   configuration: vscode.DebugConfiguration,
 ): Promise<vscode.DebugConfiguration | undefined> {
   // VS Code says nothing if an adapter cannot start. This fails with the reason.
-  await runWith(configuration.python as string | undefined, ["--version"]);
+  await runFor({ workspaceFolder: folder, configuration }, ["--version"]);
   if (configuration.request === "launch") {
     const hasTerminal = (configuration.console ?? "internalConsole") !== "internalConsole";
     return {
@@ -69,9 +70,9 @@ async function resolve(
 export function registerDebugger(memory: vscode.Memento): vscode.Disposable {
   return vscode.Disposable.from(
     vscode.debug.registerDebugAdapterDescriptorFactory(debugType, {
-      createDebugAdapterDescriptor: ({ workspaceFolder, configuration: { python } }) =>
-        new vscode.DebugAdapterExecutable(...commandLine(["dap"], python as string | undefined), {
-          cwd: workspaceFolder?.uri.fsPath,
+      createDebugAdapterDescriptor: (session) =>
+        new vscode.DebugAdapterExecutable(...commandLine(["dap"], session), {
+          cwd: session.workspaceFolder?.uri.fsPath,
         }),
     }),
     vscode.debug.registerDebugConfigurationProvider(debugType, {

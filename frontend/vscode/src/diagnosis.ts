@@ -1,8 +1,10 @@
 // The Diagnosis view. It is filled when the job stalls, after an attach, and on request.
 import * as vscode from "vscode";
+import { nameIn } from "../../dashboard/src/format";
 import { runJson } from "./command";
 import { currentController } from "./controllers";
-import { debugType, describeRanks, diagnosisEvent, request } from "./protocol";
+import { plain } from "./notifications";
+import { debugType, diagnosisEvent, request } from "./protocol";
 
 interface Finding {
   kind: string;
@@ -63,13 +65,13 @@ function findingItem(finding: Finding, index: number): Item {
   const { kind, ranks, victims, mesh, message, details } = finding;
   const places = new Map([...message.matchAll(placePattern)].map((each) => [each[0], each]));
   return {
-    label: [ranks.length ? describeRanks(mesh, ranks) : mesh, kind.replaceAll("_", " ")].join(": "),
-    description: victims.length ? `affects ${describeRanks(mesh, victims)}` : undefined,
+    label: [ranks.length ? nameIn(mesh, ranks) : mesh, kind.replaceAll("_", " ")].join(": "),
+    description: victims.length ? `affects ${nameIn(mesh, victims)}` : undefined,
     tooltip: message,
     iconPath: new vscode.ThemeIcon("error", new vscode.ThemeColor("charts.red")),
     collapsibleState: index === 0 ? Expanded : Collapsed,
     children: [
-      ...(index === 0 ? [] : [{ label: message }]), // The first is above the tree.
+      ...(index === 0 ? [] : [{ label: plain(message) }]), // The first is above the tree.
       ...[...places.values()].map((place) => ({
         label: `${place[1]}:${place[2]}`,
         description: place[3],
@@ -95,7 +97,7 @@ export function registerDiagnosis(): vscode.Disposable {
   async function fill({ findings, notes = [] }: Diagnosis): Promise<void> {
     items = findings.map(findingItem);
     view.description = `at ${new Date().toLocaleTimeString()}`;
-    view.message = [findings[0]?.message ?? "No findings.", ...notes].join(" ");
+    view.message = plain([findings[0]?.message ?? "No findings.", ...notes].join(" "));
     changed.fire();
     await vscode.commands.executeCommand("setContext", "viceroy.hasDiagnosis", true);
   }
@@ -108,10 +110,12 @@ export function registerDiagnosis(): vscode.Disposable {
     }
     await fill(diagnosis);
     await vscode.commands.executeCommand("viceroy.diagnosis.focus", { preserveFocus: true });
-    // A notification would make a link of "[text](command:...)" in the program's own words.
-    const text = first.message.replaceAll("](", "] (");
-    if (await vscode.window.showWarningMessage(text, "Pause All Ranks")) {
+    const [pause, show] = ["Pause All Ranks", "Show Dashboard"];
+    const chosen = await vscode.window.showWarningMessage(plain(first.message), pause, show);
+    if (chosen === pause) {
       await request("pause", { threadId: everything });
+    } else if (chosen === show) {
+      await vscode.commands.executeCommand("viceroy.showDashboard");
     }
   }
 

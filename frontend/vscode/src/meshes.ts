@@ -1,9 +1,9 @@
 // The Meshes view: each mesh, its ranks grouped by state, and the ranks of a group.
 import * as vscode from "vscode";
+import { nameIn } from "../../dashboard/src/format";
 import {
   activeSession,
   changedEvent,
-  describeRanks,
   type Mesh,
   type Overview,
   type RankGroup,
@@ -13,13 +13,18 @@ import {
 const refreshMs = 2000;
 const nothing: Overview = { meshes: [], otherBreakpoints: [] };
 
-const icons: Record<RankGroup["state"], vscode.ThemeIcon> = {
-  stopped: new vscode.ThemeIcon("debug-stackframe", new vscode.ThemeColor("charts.yellow")),
-  running: new vscode.ThemeIcon("play", new vscode.ThemeColor("charts.green")),
-  idle: new vscode.ThemeIcon("circle-outline"),
-  dead: new vscode.ThemeIcon("error", new vscode.ThemeColor("charts.red")),
-  "no answer": new vscode.ThemeIcon("question", new vscode.ThemeColor("charts.red")),
+const icons: Record<string, [icon: string, colour: string]> = {
+  bad: ["error", "charts.red"],
+  warn: ["warning", "charts.orange"],
+  held: ["debug-pause", "charts.purple"],
+  info: ["watch", "charts.blue"],
+  good: ["play", "charts.green"],
 };
+
+function iconOf({ tone }: RankGroup): vscode.ThemeIcon {
+  const [icon, colour] = icons[tone] ?? ["circle-outline", "icon.foreground"];
+  return new vscode.ThemeIcon(icon, new vscode.ThemeColor(colour));
+}
 
 export interface MeshItem extends vscode.TreeItem {
   /** What the item's pause button pauses. */
@@ -29,16 +34,17 @@ export interface MeshItem extends vscode.TreeItem {
 
 function groupItem(mesh: Mesh, group: RankGroup): MeshItem {
   const description = `${group.state} ${group.detail}`.trim();
-  const stopped = group.state === "stopped";
+  const isPaused = group.state === "paused";
+  const isGone = ["dead", "no answer", "stopped"].includes(group.state);
   const rankItems = (): MeshItem[] =>
     group.ranks.map(({ rank, threadId, coordinates }) => ({
       label: `rank ${rank}`,
       description: coordinates,
-      tooltip: `${describeRanks(mesh.name, [rank])}: ${description}`,
-      iconPath: icons[group.state],
+      tooltip: `${nameIn(mesh.name, [rank])}: ${description}`,
+      iconPath: iconOf(group),
       threadId,
-      contextValue: group.state === "running" || group.state === "idle" ? "pausable" : undefined,
-      command: stopped
+      contextValue: isPaused || isGone ? undefined : "pausable",
+      command: isPaused
         ? { command: "viceroy.show", title: "Show", arguments: [threadId] }
         : undefined,
     }));
@@ -49,7 +55,7 @@ function groupItem(mesh: Mesh, group: RankGroup): MeshItem {
     id: `${mesh.threadId} ${description}`,
     label: group.label,
     description,
-    iconPath: icons[group.state],
+    iconPath: iconOf(group),
     collapsibleState: vscode.TreeItemCollapsibleState.Collapsed,
     children: rankItems,
   };
@@ -58,8 +64,9 @@ function groupItem(mesh: Mesh, group: RankGroup): MeshItem {
 function meshItem(mesh: Mesh): MeshItem {
   return {
     id: `${mesh.threadId}`,
-    label: mesh.name,
-    description: `${mesh.className} ${mesh.shape}`.trim(),
+    // A torchrun script's mesh has no class, and goes unnamed.
+    label: mesh.className ? mesh.name : mesh.shape,
+    description: mesh.className && `${mesh.className} ${mesh.shape}`,
     iconPath: new vscode.ThemeIcon("server"),
     collapsibleState: vscode.TreeItemCollapsibleState.Expanded,
     contextValue: "pausable",

@@ -15,7 +15,9 @@ export interface Rank {
 
 /** Ranks of one mesh that are in the same state, at the same place. */
 export interface RankGroup {
-  state: "stopped" | "running" | "idle" | "dead" | "no answer";
+  /** These two are those of `viceroy._views.states`. */
+  state: string;
+  tone: string;
   detail: string;
   label: string;
   ranks: Rank[];
@@ -62,24 +64,6 @@ interface Requests {
   pause: [{ threadId: number; singleThread?: boolean }, undefined];
 }
 
-/** Such as "trainers ranks 0,1,3-7", from ascending ranks. A torchrun script's mesh goes unnamed. */
-export function describeRanks(mesh: string, ranks: number[]): string {
-  const runs: [number, number][] = [];
-  for (const rank of ranks) {
-    const last = runs.at(-1);
-    if (last?.[1] === rank - 1) {
-      last[1] = rank;
-    } else {
-      runs.push([rank, rank]);
-    }
-  }
-  const parts = runs.map(([first, last]) =>
-    first === last ? `${first}` : `${first}${last === first + 1 ? "," : "-"}${last}`,
-  );
-  const described = `${ranks.length === 1 ? "rank" : "ranks"} ${parts.join(",")}`;
-  return mesh === "ranks" ? described : `${mesh} ${described}`;
-}
-
 export function activeSession(): vscode.DebugSession | undefined {
   const session = vscode.debug.activeDebugSession;
   return session?.type === debugType ? session : undefined;
@@ -88,8 +72,8 @@ export function activeSession(): vscode.DebugSession | undefined {
 export async function request<Name extends keyof Requests>(
   name: Name,
   args: Requests[Name][0],
+  session = activeSession(),
 ): Promise<Requests[Name][1]> {
-  const session = activeSession();
   if (!session) {
     throw new Error("Start a Viceroy debug session first.");
   }

@@ -2,9 +2,9 @@
 // and works while the controller is busy or holds the GIL.
 import { existsSync } from "node:fs";
 import * as vscode from "vscode";
+import { nameIn } from "../../dashboard/src/format";
 import { runJson } from "./command";
 import { currentController } from "./controllers";
-import { describeRanks } from "./protocol";
 
 interface Frame {
   function: string;
@@ -57,7 +57,7 @@ function frameItem(frame: Frame): Item {
 
 function groupItem(group: Group, open: boolean): Item {
   return {
-    label: describeRanks(group.mesh, group.ranks),
+    label: nameIn(group.mesh, group.ranks),
     description: group.name ? `${group.kind} ${group.name}: ${group.state}` : group.state,
     collapsibleState: group.frames.length === 0 ? None : open ? Expanded : Collapsed,
     children: group.frames.map(frameItem).reverse(),
@@ -110,5 +110,9 @@ export function registerStacks(): vscode.Disposable {
     view,
     changed,
     vscode.commands.registerCommand("viceroy.showStacks", show),
+    // They would be taken for the new job's.
+    vscode.debug.onDidStartDebugSession(() =>
+      vscode.commands.executeCommand("setContext", "viceroy.hasStacks", false),
+    ),
   );
 }

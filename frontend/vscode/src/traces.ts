@@ -1,8 +1,11 @@
 // Opening a .vtrace describes it and starts to replay it.
 import * as path from "node:path";
 import * as vscode from "vscode";
-import { run, runJson } from "./command";
-import { debugType, request } from "./protocol";
+import { nameIn } from "../../dashboard/src/format";
+import { type Purpose, runFor } from "./command";
+import { onDidFail } from "./controllers";
+import { plain } from "./notifications";
+import { activeSession, debugType, request } from "./protocol";
 
 function page(text: string): string {
   const escaped = text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
@@ -11,27 +14,33 @@ function page(text: string): string {
     <pre>${escaped}</pre>`;
 }
 
+/** Also with the interpreter and the folder of the launch that left the trace, if there is one. */
+function replay(trace: string, { workspaceFolder, configuration }: Purpose): Thenable<boolean> {
+  const python = configuration?.python as string | undefined;
+  const name = `Replay ${path.basename(trace)}`;
+  const launch = { type: debugType, request: "launch", name, trace, python };
+  return vscode.debug.startDebugging(workspaceFolder, launch);
+}
+
 async function openTrace(uri: vscode.Uri, panel: vscode.WebviewPanel): Promise<void> {
+  const purpose = { workspaceFolder: vscode.workspace.getWorkspaceFolder(uri) };
   try {
-    panel.webview.html = page(await run("replay", "--info", uri.fsPath));
+    panel.webview.html = page(await runFor(purpose, ["replay", "--info", uri.fsPath]));
   } catch (error) {
     // Thrown from here, it would be shown as "an unexpected error".
     panel.webview.html = page((error as Error).message);
-    void vscode.window.showErrorMessage((error as Error).message.replaceAll("](", "] ("));
+    void vscode.window.showErrorMessage(plain((error as Error).message));
     return;
   }
   // Not awaited: the session opens an editor of its own, which waits for this one to resolve.
-  void vscode.debug.startDebugging(vscode.workspace.getWorkspaceFolder(uri), {
-    type: debugType,
-    request: "launch",
-    name: `Replay ${path.basename(uri.fsPath)}`,
-    trace: uri.fsPath,
-  });
+  void replay(uri.fsPath, purpose);
 }
 
 interface PastRun {
+  pid: number;
   command: string;
   started: number;
+  ending: string;
   finding: string;
   error: string;
   traces: string[];
@@ -43,14 +52,30 @@ function newestFirst(one: string, other: string): number {
   return time(other).localeCompare(time(one));
 }
 
+/** "trainers rank 3", from a trace's file name. */
+function whose(file: string): string {
+  const [, mesh, rank] = /^(.*)-rank(\d+)-/.exec(path.basename(file)) ?? [];
+  return mesh ? nameIn(mesh, [Number(rank)]) : path.basename(file);
+}
+
+/** That a rank was paused in the debugger is no news once the run is over. */
+function outcomeOf({ error, finding, ending }: PastRun): string {
+  const found = finding.startsWith("[paused]") ? "" : finding;
+  return plain((error || found || ending).split("\n")[0] ?? "");
+}
+
+async function pastRuns(purpose: Purpose | undefined, limit: number): Promise<PastRun[]> {
+  const text = await runFor(purpose, ["history", "--limit", `${limit}`, "--json"]);
+  return (JSON.parse(text) as { runs: PastRun[] }).runs;
+}
+
 async function openRecent(): Promise<void> {
-  const { runs } = await runJson<{ runs: PastRun[] }>("history", "--limit", "100");
-  const choices = runs.flatMap(({ command, started, finding, error, traces }) =>
-    traces.sort(newestFirst).map((file) => ({
+  const choices = (await pastRuns(activeSession(), 100)).flatMap((run) =>
+    run.traces.sort(newestFirst).map((file) => ({
       file,
-      label: path.basename(file),
-      description: `${new Date(started * 1000).toLocaleString()}  ${command}`,
-      detail: (error || finding).split("\n")[0],
+      label: whose(file),
+      description: `${new Date(run.started * 1000).toLocaleString()}  ${run.command}`,
+      detail: outcomeOf(run),
     })),
   );
   const chosen = await vscode.window.showQuickPick(choices, {
@@ -61,6 +86,16 @@ async function openRecent(): Promise<void> {
   });
   if (chosen) {
     await vscode.commands.executeCommand("vscode.open", vscode.Uri.file(chosen.file));
+  }
+}
+
+async function offerReplay([session, pid]: [vscode.DebugSession, number]): Promise<void> {
+  const run = (await pastRuns(session, 10)).find((each) => each.pid === pid);
+  const trace = run?.traces.sort(newestFirst)[0];
+  if (run && trace) {
+    if (await vscode.window.showErrorMessage(outcomeOf(run), `Replay ${whose(trace)}`)) {
+      await replay(trace, session);
+    }
   }
 }
 
@@ -83,6 +118,7 @@ export function registerTraces(): vscode.Disposable {
   return vscode.Disposable.from(
     vscode.commands.registerCommand("viceroy.openRecentTrace", openRecent),
     vscode.commands.registerCommand("viceroy.jump", jump),
+    onDidFail(offerReplay),
     vscode.window.registerCustomEditorProvider(
       "viceroy.trace",
       {

@@ -4,14 +4,15 @@ import json
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from viceroy._debugger.inspect import frames
 from viceroy._runtime.code import sources
-from viceroy._runtime.core import connection, services, targets
-from viceroy._views import alerts
+from viceroy._runtime.core import connection, targets
+from viceroy._views import alerts, states
 
-_HOST_PATIENCE = 3.0
+if TYPE_CHECKING:
+    from viceroy.top import Monitor
 
 
 class Program:
@@ -21,6 +22,7 @@ class Program:
         self.may_start = threading.Event()
         self.on_hang_up: Callable[[], None] | None = None
         self._alert = alerts.latest  # One from before the editor came may be over.
+        self._monitor: tuple[list[int], Monitor] | None = None  # With the ids of its meshes.
 
     def ask(self, question: str, arguments: str) -> str:
         return json.dumps(getattr(self, question)(**json.loads(arguments)))
@@ -64,11 +66,19 @@ class Program:
         ]
         return {"modules": modules[start:][: count or None], "totalModules": len(modules)}
 
-    def activity(self) -> dict[int, dict[int, str]]:
-        """The endpoint that each rank of each mesh is in; "" if idle, absent if silent."""
-        endpoints: dict[int, dict[int, str]] = {}
-        for procs in targets.proc_meshes() if connection.active() else []:
-            for host in services.ask_agents(procs, "procs", {}, timeout=_HOST_PATIENCE):
-                for actor in (actor for proc in host.value or [] for actor in proc["actors"]):
-                    endpoints.setdefault(actor["mesh"], {})[actor["rank"]] = actor["endpoint"]
-        return endpoints
+    def activity(self) -> dict[str, Any]:
+        """By mesh and rank, the state that `%top` shows and its endpoint. And each state's tone."""
+        from viceroy._reports.meshes import numbered
+        from viceroy.top import Monitor
+
+        live = targets.meshes() if connection.active() else []
+        meshes = numbered(mesh for mesh in live if mesh.kind == "actors")
+        ids = [mesh.id for mesh in meshes.values()]
+        if self._monitor is None or self._monitor[0] != ids:
+            self._monitor = ids, Monitor(list(meshes.values()))
+        ranks: dict[int, dict[int, dict[str, str]]] = {each: {} for each in ids}
+        for status in self._monitor[1].read().ranks:
+            endpoint = status.endpoint.rpartition(".")[2]
+            reading = {"state": status.state, "endpoint": endpoint}
+            ranks[meshes[status.mesh].id][status.rank] = reading
+        return {"meshes": ranks, "tones": {name: each.tone for name, each in states.STATES.items()}}

@@ -60,7 +60,9 @@ def main() -> int:
     over = threading.Event()
     with debugger:
         debugger.on_end(lambda outcome, text: over.set())
-        server.serve(peer, Replay(debugger), debugger.title, hung_up=over.set)
+        program = Replay(debugger)
+        program.on_hang_up = over.set
+        server.serve(peer, program, debugger.title)
         over.wait()
         result = debugger.result
     if result is None:

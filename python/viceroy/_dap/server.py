@@ -18,14 +18,9 @@ def adapter(send: Callable[[str], None], one_thread: bool = False) -> dap.Adapte
     return dap.Adapter(server.session(), send, Program().ask, one_thread)
 
 
-def serve(
-    peer: socket.socket,
-    program: Program,
-    replayed: str = "",
-    hung_up: Callable[[], None] = lambda: None,
-) -> None:
+def serve(peer: socket.socket, program: Program, replayed: str = "") -> None:
     """Serves `viceroy dap` from a thread. If that end leaves first, `program.on_hang_up` is called
-    while its threads are still stopped, and `hung_up` once the adapter has gone."""
+    while its threads are still stopped."""
     session = server.session()
     exiting = threading.Event()
     pid = os.getpid()
@@ -37,7 +32,6 @@ def serve(
         peer.close()
         if not exiting.is_set():
             atexit.unregister(stop)
-            hung_up()
 
     def stop() -> None:
         """The adapter's threads call Python, so they must end before the interpreter does."""

@@ -1,5 +1,9 @@
+import json
+import os
 import shlex
 import subprocess
+import sys
+import zipfile
 from pathlib import Path
 from typing import Annotated
 
@@ -15,13 +19,8 @@ def command(
     ] = "code",
 ) -> None:
     """Install Viceroy's extension in VS Code. With Remote SSH, run it in VS Code's terminal."""
-    package = Path(_provenance.PACKAGE, "viceroy.vsix")
     with refusals():
-        if not package.exists():
-            raise ValueError(
-                "only Viceroy's wheels have the extension. In a checkout, "
-                "`./dev run python tools/build_extension.py` makes a .vsix to install"
-            )
+        package = _pack()
         try:
             done = subprocess.run([editor, "--install-extension", package, "--force"])
         except FileNotFoundError:
@@ -30,3 +29,18 @@ def command(
                 f'"Extensions: Install from VSIX" there, with {package}'
             ) from None
     raise typer.Exit(done.returncode)
+
+
+def _pack() -> Path:
+    """It names this interpreter, since an editor seldom starts in the user's environment."""
+    bundle = Path(_provenance.PACKAGE, "_dap", "extension")
+    if not bundle.is_dir():
+        raise ValueError("this Viceroy was built without npm, so it has no extension")
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    package = Path(cache, "viceroy", "viceroy.vsix")
+    package.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with zipfile.ZipFile(package, "w", strict_timestamps=False) as archive:
+        for file in bundle.iterdir():
+            archive.write(file, f"extension/{file.name}")
+        archive.writestr("extension/installer.json", json.dumps({"python": sys.executable}))
+    return package

@@ -352,7 +352,7 @@ def test_a_large_mesh_is_folded_and_pauses_as_one(dap, kernel):
     dap.request("pause", threadId=whole)
     dap.crowd(4)
     assert len(dap.threads()) == 3
-    assert states(dap) == {"ranks 0-3": ("stopped", "between calls")}
+    assert states(dap) == {"ranks 0-3": ("paused", "between calls")}
 
 
 def test_pause_stops_the_ranks_and_passes_over_an_idle_controller(dap):

@@ -1,11 +1,13 @@
 """A torchrun script in an editor. The checks share one job, since each would import torch."""
 
 import re
+import time
 
 import psutil
 import pytest
 
 from dap_client import TIMEOUT, Client, Refused, line_of
+from viceroy.history import history
 
 TRAIN = """\
 import time
@@ -41,6 +43,11 @@ def frame_in_view(dap, thread):
     return next(each for each in frames if each["source"].get("presentationHint") != "deemphasize")
 
 
+def states(dap):
+    [mesh] = dap.request("viceroy/meshes")["meshes"]
+    return {each["label"]: (each["state"], each["tone"]) for each in mesh["groups"]}
+
+
 def check_only_the_chosen_rank_stops(dap, job):
     dap.begin(
         "launch", program=str(job), nprocPerNode=2, ranks="1", env={"VICEROY_STALL_SECONDS": "3"}
@@ -70,10 +77,17 @@ def check_the_console_reaches_a_running_rank(dap, thread):
     assert [stop["threadId"] for stop in dap.events("stopped")] == [thread] * 2
     [mesh] = dap.request("viceroy/meshes")["meshes"]
     assert "gpus" not in str(mesh)
-    assert {each["label"]: each["state"] for each in mesh["groups"]}["rank 0"] != "stopped"
+    assert {each["label"]: each["state"] for each in mesh["groups"]}["rank 0"] != "paused"
 
     assert "[ 8,  9, 10, 11]" in dap.evaluate(thread, "torch.arange(12).view(3, 4)", "repl")
     assert "\n" not in dap.evaluate(thread, "torch.arange(12_000)", "repl")
+    assert (
+        dap.evaluate(thread, "loss", "repl") == "Tensor(1.5, shape=(), dtype=float32, device=cpu)"
+    )
+    dap.evaluate(thread, "layers = torch.nn.Sequential(model)", "repl")
+    assert dap.variables(dap.locals(thread))["layers"]["value"].startswith(
+        "Sequential( (0): Linear"
+    )
     dap.evaluate(thread, "total += 40", "repl")
     dap.request("continue", threadId=thread)
     dap.wait_for_output("total 42.0")
@@ -83,6 +97,11 @@ def check_a_hang_is_diagnosed_and_paused(dap):
     while f":{HANGS}" not in (found := dap.event("viceroy/diagnosis")["findings"][0])["message"]:
         continue
     assert (found["ranks"], found["victims"]) == ([1], [0])
+    wanted = {"rank 0": ("waiting", "info"), "rank 1": ("hung", "bad")}
+    deadline = time.monotonic() + TIMEOUT
+    while (shown := states(dap)) != wanted:  # A reading of a stalled job is kept for a while.
+        assert time.monotonic() < deadline, shown
+        time.sleep(0.2)
     dap.request("pause", threadId=1)
     threads = dap.stops(2)
     assert frame_in_view(dap, threads["rank 0"])["line"] == HANGS
@@ -93,7 +112,10 @@ def check_a_hang_is_diagnosed_and_paused(dap):
 def check_an_error_in_torch_is_shown_at_the_users_line(dap):
     thread = dap.event("stopped", reason="exception")["threadId"]
     assert frame_in_view(dap, thread)["line"] == FAILS
-    assert "cannot be multiplied" in dap.request("exceptionInfo", threadId=thread)["description"]
+    error = dap.request("exceptionInfo", threadId=thread)
+    assert "cannot be multiplied" in error["description"]
+    folded = r"in forward\n.*\n  \[\d+ frames in libraries\]\n  File .*linear\.py"
+    assert re.search(folded, error["details"]["stackTrace"])
     return thread
 
 
@@ -104,6 +126,9 @@ def test_a_script_is_debugged_through_a_breakpoint_a_hang_and_an_error(dap, scri
     dap.request("continue", threadId=check_an_error_in_torch_is_shown_at_the_users_line(dap))
     assert dap.event("exited") == {"exitCode": 1}
     assert re.search(r"viceroy replay \S+\.vtrace", dap.output())
+    runs = {run["pid"]: run for run in history().to_json()["runs"]}
+    run = runs[dap.events("process")[0]["systemProcessId"]]
+    assert run["command"].startswith("viceroy run --nproc-per-node 2 ") and run["traces"]
 
 
 @pytest.mark.exhaustive
