@@ -35,8 +35,7 @@ def test_results_equal_those_of_its_ray_group(make, monkeypatch):
     ours = [program(make) for program in PROGRAMS]
     assert not ray.is_initialized()
     assert ours[0]["all to all"] == [15, 15] and ours[0]["dp"] == [12, 24]
-    for name in ("USAGE_STATS_ENABLED", "enable_worker_prestart", "prestart_worker_first_driver"):
-        monkeypatch.setenv(f"RAY_{name}", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parent}:{os.environ['PYTHONPATH']}")
     with ray.init("local", num_cpus=13, include_dashboard=False, _node_ip_address="127.0.0.1"):
         assert ours == [program(RayWorkerGroup) for program in PROGRAMS]
