@@ -1,7 +1,5 @@
 """The kernel and its debugger in JupyterLab, used as a person would."""
 
-import re
-
 import pytest
 from playwright.sync_api import expect
 
@@ -97,7 +95,7 @@ def test_a_click_in_the_gutter_stops_the_ranks_and_then_the_cell(page, open_note
     expect(page.get_by_text("Viceroy | Idle")).to_be_visible()
 
 
-FAULTY = """import threading
+FAULTY = """import os, threading
 from viceroy.actor import Actor, current_rank, endpoint, this_host
 
 class Worker(Actor):
@@ -111,26 +109,81 @@ class Worker(Actor):
         if current_rank().rank == 1:
             threading.Event().wait()
 
+    @endpoint
+    def die(self):
+        if current_rank().rank == 1:
+            os.kill(os.getpid(), 9)
+
 workers = this_host().spawn_procs({"gpus": 2}).spawn("workers", Worker)
 workers.share.call(4).get()"""
 
 
+def answer(page, text):
+    page.locator(".jp-Stdin-input").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_an_errors_buttons_debug_it_and_replay_it(page, open_notebook):
+    notebook = open_notebook("buttons.ipynb", FAULTY.replace("call(4)", "call(1)"))
+    notebook.run(0)
+    notebook.output(0).get_by_role("button", name="Debug").click()
+    answer(page, "p 'left is', left")
+    expect(notebook.output(1)).to_contain_text("('left is', 0)")
+    answer(page, "q")
+    expect(page.get_by_text("Viceroy | Idle")).to_be_visible()
+    notebook.output(0).get_by_role("button", name="Replay").press("Enter")
+    expect(notebook.output(1)).to_contain_text("workers rank 1 raised in message 1 (share)")
+
+
 @pytest.mark.exhaustive
-def test_an_error_names_its_magics_and_a_hang_has_a_card(page, open_notebook, screenshot):
+@pytest.mark.timeout(900)
+def test_a_replays_prompt_and_the_debuggers_panel_name_its_rank(page, open_notebook, screenshot):
+    page.set_viewport_size({"width": 1400, "height": 1600})
+    cells = ["%replay", FAULTY.replace("call(4)", "call(1)"), "%replay --pdb"]
+    notebook = open_notebook("replay.ipynb", *cells)
+    notebook.run(0)
+    expect(notebook.output(0)).to_contain_text("nothing has failed in this notebook")
+    notebook.run(1)
+    expect(notebook.output(1)).to_contain_text("ZeroDivisionError")
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerVariables-body:visible")).to_contain_text("workers")
+    notebook.run(2)
+    expect(page.locator(".jp-DebuggerCallstack-body li").first).to_contain_text("workers rank 1")
+    expect(page.get_by_role("combobox", name="Scope")).to_contain_text("of workers rank 1")
+    answer(page, "p 'left is', left")
+    expect(notebook.output(2)).to_contain_text("('left is', 0)")
+    screenshot("jupyterlab-replay")
+    answer(page, "q")
+    expect(page.get_by_text("Viceroy | Idle")).to_be_visible()
+    expect(notebook.output(2)).not_to_contain_text("rank 0")
+    expect(notebook.output(2)).not_to_contain_text("nterrupt")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_a_hang_has_one_card_and_a_death_one_report(page, open_notebook, screenshot):
     page.set_viewport_size({"width": 1200, "height": 2000})
-    cells = [FAULTY, "workers.share.call(1).get()", "workers.hang.call().get()"]
+    again = 'workers = this_host().spawn_procs({"gpus": 2}).spawn("workers", Worker)'
+    cells = [FAULTY, "%top workers", "workers.die.call().get()", again, "workers.hang.call().get()"]
     notebook = open_notebook("faults.ipynb", *cells)
     notebook.run(0)
     expect(notebook.output(0).locator("tbody tr")).to_contain_text(["0.25", "0.333"])
 
     notebook.run(1)
-    expect(notebook.output(1)).to_contain_text(re.compile("%replay /.*%debug", re.S))
-
     notebook.run(2)
-    expect(notebook.output(2).locator(".card")).to_contain_text("rank 1")
+    expect(notebook.output(2).get_by_role("button")).to_have_text(["Debug", "Replay"])
+    expect(notebook.output(1)).to_contain_text("1 dead")
+    notebook.run(3)
+    expect(notebook.output(1)).to_contain_text("2 idle")
+
+    notebook.run(4)
+    expect(notebook.output(4).locator(".card")).to_contain_text("rank 1")
+    expect(notebook.output(1)).to_contain_text("1 hung")
+    expect(notebook.output(4)).to_contain_text("again by itself: %replay")
     notebook.command("notebook:interrupt-kernel")
-    expect(notebook.output(2)).to_contain_text("KeyboardInterrupt")
-    expect(notebook.output(2).locator(".card")).to_have_count(1)
+    expect(notebook.output(4)).to_contain_text("KeyboardInterrupt")
+    expect(notebook.output(4).locator(".card")).to_have_count(1)
+    expect(page.locator(".jp-OutputArea-output", has_text="SIGKILL")).to_have_count(1)
     for theme in ("Dark", "Light"):
         change = "theme => jupyterapp.commands.execute('apputils:change-theme', {theme})"
         page.evaluate(change, f"JupyterLab {theme}")

@@ -21,6 +21,7 @@ from viceroy._runtime.core import output, services, targets
 from viceroy._runtime.core.connection import Connection
 from viceroy._runtime.core.targets import Target
 from viceroy._secrets import Secrets
+from viceroy._views import alerts
 from viceroy.history import _format
 from viceroy.history._format import Json
 from viceroy.history._outbox import CannotSave, Outbox
@@ -341,7 +342,8 @@ class Writer:
         finally:
             self._seconds_tracing += time.monotonic() - began
         if self._deliver():
-            self._advice = f"To run {who} again by itself: viceroy replay {self._folder / name}"
+            command = f"{alerts.replay_command()} {self._folder / name}"
+            self._advice = f"To run {who} again by itself: {command}"
         path.unlink(missing_ok=True)  # It is too large to wait for the next time.
 
     def end(self, ending: str, detail: str) -> None:

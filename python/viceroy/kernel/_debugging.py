@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from viceroy._dap import server
+from viceroy._dap.program import Program
+from viceroy._debugger.session import server as debug_server
 from viceroy._runtime.code import sources
 from viceroy.kernel import _cells
 from viceroy.kernel._variables import FIRST_REFERENCE, Json, Variables, with_arrays_described
@@ -57,8 +59,14 @@ class Debugging:
                 return self._view().children(arguments)
             case "richInspectVariables", _:
                 return self._render(_text(arguments, "variableName"), arguments.get("frameId"))
+            case "modules", _:  # JupyterLab asks before it has attached, too.
+                return Program().modules(
+                    arguments.get("startModule", 0), arguments.get("moduleCount", 0)
+                )
             case "copyToGlobals", _:
                 return self._copy_to_globals(arguments)
+            case "stackTrace" | "scopes", _:
+                return _with_replays_named(self._ask(command, arguments))
         return self._ask(command, arguments)
 
     def _dump_cell(self, code: str) -> str:
@@ -122,6 +130,17 @@ class Debugging:
         if not response["success"]:
             raise Refusal(response.get("message", f"{command} failed"))
         return response.get("body") or {}
+
+
+def _with_replays_named(body: Json) -> Json:
+    """A replay runs as the one rank of a mesh of its own, but goes by the rank that it replays."""
+    session = debug_server.get()
+    for mesh, title in list(session.titles.items()):
+        for each in body.get("stackFrames", []) + body.get("scopes", []):
+            each["name"] = each["name"].replace(
+                f"{session.name(mesh)} rank 0", f"{title}, replayed"
+            )
+    return body
 
 
 def _text(arguments: Json, name: str) -> str:

@@ -1,10 +1,11 @@
 """How an exception is shown in a cell."""
 
+import re
 import traceback
 from types import TracebackType
 from typing import Any
 
-from viceroy import _provenance
+from viceroy import _provenance, _views
 from viceroy._runtime.code import sources
 from viceroy._runtime.messages.errors import ActorError, SupervisionError
 
@@ -43,6 +44,25 @@ def is_remote(error: BaseException) -> bool:
     return isinstance(error, ActorError | SupervisionError)
 
 
+def _has_frames(error: BaseException) -> bool:
+    return any(not each.dead for each in getattr(error, "failures", {}).values())
+
+
+def buttons(error: BaseException, cell: int) -> dict[str, Any] | None:
+    """The content of a `display_data` message with Debug and Replay, if `error` has them to offer.
+    Each button runs a magic in a new cell, since a prompt needs a cell of its own."""
+    offers = {}
+    if trace := getattr(error, "trace", None):
+        replay = f'%replay "{trace}"' if re.search(r"[\s']", trace) else f"%replay {trace}"
+        offers = {"Debug": f"{replay} --pdb", "Replay": replay}
+    if _has_frames(error):
+        offers["Debug"] = f"%debug In[{cell}]"
+    if not offers:
+        return None
+    data = {"text/plain": "", "text/html": _views.render("offers.html", offers=offers)}
+    return {"data": data, "metadata": {}, "transient": {}}
+
+
 def describe_remote(error: BaseException) -> list[str]:
     """The ranks' side first, since that is where the fault is; then the notes, then the call."""
     lines = [
@@ -51,7 +71,7 @@ def describe_remote(error: BaseException) -> list[str]:
     ]
     lines[0] = f"{_RED}{type(error).__name__}{_PLAIN}: {lines[0]}"
     notes = list(getattr(error, "__notes__", ()))
-    if any(not each.dead for each in getattr(error, "failures", {}).values()):
+    if _has_frames(error):
         notes.append("To open its frames in pdb: %debug")
     if notes:
         lines += ["", *(f"{_BOLD}{note}{_PLAIN}" for note in notes)]

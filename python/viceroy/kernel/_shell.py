@@ -135,6 +135,10 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
             return
         self.shown_error = _errors.content(evalue, stb)
         self.kernel.client.publish("error", self.shown_error)
+        if _errors.is_remote(evalue) and (
+            shown := _errors.buttons(evalue, self.execution_count - 1)
+        ):
+            self.kernel.client.publish("display_data", shown)
 
 
 class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]

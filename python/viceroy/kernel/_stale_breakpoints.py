@@ -48,7 +48,10 @@ class StaleBreakpoints:
             if point["line"] in lines
         }
         due = {name: point for name, point in latest.items() if point["file"] != running}
-        for mesh in targets.actor_meshes():
+        # Running the edited cell looks like the cure. If no mesh comes of it, that is said again.
+        again = {point["id"] for point in latest.values() if point["file"] == running}
+        self._checked = {each for each in self._checked if each[0] not in again}
+        for mesh in {mesh.name: mesh for mesh in targets.actor_meshes()}.values():
             new = {k: v for k, v in due.items() if (v["id"], mesh.id) not in self._checked}
             self._checked.update((point["id"], mesh.id) for point in new.values())
             held = _cells_on(mesh) if new else {}

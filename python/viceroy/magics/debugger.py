@@ -1,5 +1,6 @@
 """%break, %attach and %debug."""
 
+import re
 import sys
 from typing import Any
 
@@ -7,9 +8,37 @@ from viceroy.magics._arguments import as_usage_errors
 
 _REFUSALS = (ValueError, LookupError, RuntimeError, TimeoutError)
 
+#: By cell: the mesh and ranks on which its error began. The errors would keep their frames alive.
+_origins: dict[int, tuple[int, list[int]]] = {}
+
+
+def _remember_error(result: Any) -> None:
+    """For `%debug In[N]`. An actor keeps the frames of its latest error only."""
+    if not hasattr(error := result and result.error_in_exec, "failures"):
+        return
+    from viceroy._debugger.session import stopped
+
+    if origin := stopped.remote_origin(error):
+        for earlier, (mesh, ranks) in list(_origins.items()):
+            if mesh == origin[0]:
+                _origins[earlier] = mesh, sorted({*ranks} - {*origin[1]})
+        _origins[result.execution_count] = origin
+
+
+def _origin_in(cell: int) -> tuple[int, list[int]]:
+    if cell not in _origins:
+        raise LookupError(f"In[{cell}] has shown no error from an actor since the kernel started")
+    if not _origins[cell][1]:
+        raise LookupError(
+            f"the frames of the error in In[{cell}] are gone, since its ranks have failed again. "
+            "%replay with its trace and --pdb reaches them"
+        )
+    return _origins[cell]
+
 
 def register(shell: Any) -> None:
     local_debug = shell.find_line_magic("debug")
+    shell.events.register("post_run_cell", _remember_error)
 
     def break_(line: str) -> Any:
         """Set, list or remove breakpoints on the ranks.
@@ -46,9 +75,16 @@ def register(shell: Any) -> None:
 
     def debug(line: str) -> Any:
         """After an error from an actor, open pdb on its frames, on the ranks where it began.
-        Otherwise, and with any argument, this is IPython's own %debug."""
+
+            %debug           the last error
+            %debug In[4]     the error of that cell
+
+        Otherwise, and with any other argument, this is IPython's own %debug."""
         from viceroy._debugger.session import stopped
 
+        if cell := re.fullmatch(r"In\[(\d+)\]", line.strip()):
+            with as_usage_errors(*_REFUSALS):
+                return stopped.post_mortem_of(*_origin_in(int(cell[1]))).pdb()
         if line.strip() or not stopped.remote_origin(getattr(sys, "last_value", None)):
             return local_debug(line)
         with as_usage_errors(*_REFUSALS):

@@ -11,6 +11,7 @@ from viceroy.magics._arguments import as_usage_errors
 if TYPE_CHECKING:
     from viceroy._runtime.core.targets import Target
 
+_ASKING_FOR_HELP = (["%%on", "--help"], ["%%on", "-h"])
 _numbers = itertools.count(1)
 _hosts_of_cells: dict[int, "Target"] = {}
 """For each proc mesh, the actors that run its cells."""
@@ -36,10 +37,15 @@ def register(shell: Any) -> None:
     def on_without_cell(line: str) -> None:
         raise UsageError("%%on is a cell magic: begin the cell with it, and put the code below")
 
-    # IPython refuses a cell magic with no body, so `%on --help` is how its help is asked for.
+    shell.input_transformers_cleanup.append(_help_without_cell)
     on_without_cell.__doc__ = on.__doc__
     shell.register_magic_function(on, "cell")
     shell.register_magic_function(on_without_cell, "line", "on")
+
+
+def _help_without_cell(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with no body, so the line magic gives the help."""
+    return ["%on --help\n"] if "".join(lines).split() in _ASKING_FOR_HELP else lines
 
 
 def _actors_for(mesh: "Target") -> "Target":

@@ -345,7 +345,10 @@ def post_mortem(error: BaseException | None = None) -> Stopped:
     origin = remote_origin(error or getattr(sys, "last_value", None))
     if origin is None:
         raise ValueError("that is not an error from an actor's endpoint")
-    mesh, ranks = origin
+    return post_mortem_of(*origin)
+
+
+def post_mortem_of(mesh: int, ranks: list[int]) -> Stopped:
     addresses = [(mesh, rank, POST_MORTEM) for rank in ranks]
     dead = client.call("open_post_mortem", mesh, ranks)
     client.settle(addresses, 30)

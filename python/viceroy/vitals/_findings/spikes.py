@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from viceroy._views import count
+from viceroy._views import alerts, count
 from viceroy.vitals import _records
 from viceroy.vitals._findings.finding import Finding, InFull, at, block, finding, who
 from viceroy.vitals._readings import Reading
@@ -66,7 +66,7 @@ def _message(spike: Spike, ranks: list[Reading], calm: list[Reading]) -> str:
     if "batch" in spike:
         sentences.append(f"Its batch is kept: `torch.load({spike['batch']!r})`.")
     if spike.get("trace"):
-        sentences.append(f"To run the step again: viceroy replay {spike['trace']}")
+        sentences.append(f"To run the step again: {alerts.replay_command()} {spike['trace']}")
     return " ".join(sentences)
 
 
