@@ -12,7 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 import constructed_run
-from daemons import TIMEOUT, VICEROY, until
+from daemons import TIMEOUT, VICEROY, free_port, is_listening, until
+from sshd import Sshd
 from viceroy import ui
 from viceroy.actor import ActorError
 from viceroy.history import Run
@@ -109,17 +110,32 @@ def test_a_hung_script_from_its_finding_to_its_end(page, dashboard, tmp_path):
         page.get_by_label("Python").fill("step * 21")
         page.keyboard.press("Enter")
         expect(page.get_by_role("log", name="Console")).to_contain_text("[rank 0] 42")
+        page.keyboard.press("ArrowUp")
+        expect(page.get_by_label("Python")).to_have_value("step * 21")
         before = dashboard.line.inner_text()
         dashboard.press("Step over")
         expect(dashboard.line).not_to_have_text(before)
         dashboard.screenshots("debugger")
+
+        # Rank 1 cannot end a step while it waits for rank 0. Continue leaves no step behind, or
+        # the job would not end.
+        dashboard.show("Overview")
+        dashboard.square(1).click()
+        dashboard.press("Attach")
+        expect(page.get_by_role("heading", name="Variables of rank 1")).to_be_visible()
+        dashboard.press("Step over")
+        expect(page.get_by_text("The step of rank 1 has not ended")).to_be_visible()
+        expect(page.get_by_role("button", name="Continue")).to_be_enabled()
         dashboard.press("Continue")
         expect(page.get_by_text("No rank is stopped")).to_be_visible()
 
         jobs.go_on()
         job.communicate(timeout=TIMEOUT)
         expect(page.locator("header")).to_contain_text("failed with exit status 1")
+        dashboard.show("Overview")
         expect(dashboard.square(0)).to_have_accessible_name(re.compile("rank 0: (failed|dead)"))
+        expect(page.get_by_label("The last error").locator("h2")).to_contain_text("planted")
+        dashboard.screenshots("failed")
         dashboard.show("Traces")
         expect(page.get_by_role("tabpanel")).to_contain_text("ValueError at")
 
@@ -168,9 +184,13 @@ def test_a_trace_replays_steps_back_and_takes_a_fix(
         trace = page.get_by_role("article", name=failure.value.trace)
         trace.get_by_role("button", name="Replay").click()
         expect(trace.get_by_label("Result")).to_contain_text("reproduced: counters rank 1")
+        trace.get_by_role("button", name="dashboard_counter.py, line 7").click()
+        expect(page.locator("dialog .current")).to_contain_text("each = total // parts")
+        page.keyboard.press("Escape")
 
         trace.get_by_role("button", name="Step back").click()
         expect(dashboard.line).to_contain_text("total = 12")
+        expect(trace).to_contain_text("It ends with ZeroDivisionError")
         trace.get_by_role("button", name="Step over").click()
         expect(dashboard.line).to_contain_text("each = total // parts")
         expect(trace.locator(".variables")).to_contain_text("total = 12")
@@ -207,6 +227,19 @@ def test_ranks_are_resumed_when_the_dashboard_is_killed(tmp_path):
         assert job.communicate("\n", timeout=TIMEOUT)[0] == "3\n"
 
 
+def test_it_works_through_an_ssh_tunnel_from_another_port(page, dashboard):
+    with Sshd() as sshd, ui.serve(constructed_run.SAMPLE) as server:
+        sshd.serve("127.0.0.1")
+        local = free_port()
+        sshd.start("ssh", *sshd.arguments, "-N", "-L", f"{local}:127.0.0.1:{server.port}", "there")
+        sshd.until(lambda: is_listening(local))
+        page.goto(server.url.replace(f"127.0.0.1:{server.port}", f"localhost:{local}"))
+        expect(dashboard.finding).to_be_visible()
+        assert all(f"localhost:{local}/" in url for url in dashboard.requests)
+        assert page.request.get(f"http://localhost:{local}/").status == 403
+        page.close()
+
+
 def test_4096_ranks_from_the_keyboard(page, dashboard, tmp_path, monkeypatch):
     monkeypatch.setattr(Run, "vitals", lambda _: constructed_run.vitals(4096, broken=77, steps=4))
     saved = constructed_run.summary(4096, missing=1337, late=3001)
@@ -221,6 +254,14 @@ def test_4096_ranks_from_the_keyboard(page, dashboard, tmp_path, monkeypatch):
         ["rank 1337", "rank 3001", re.compile(r"\(4094\)")]
     )
     dashboard.screenshots("4096")
+
+    page.get_by_label("Colour by").select_option("Loss")
+    expect(dashboard.square(77)).to_have_accessible_name("rank 77: nan")
+    expect(page.locator(".grid .marked")).to_have_count(1)
+    dashboard.screenshots("4096-loss")
+    page.get_by_label("Colour by").select_option("State")
+    dashboard.square(9).hover()
+    expect(dashboard.square(9)).to_have_attribute("title", "rank 9 on node-1: waiting")
 
     page.locator(".grid").focus()
     for key, rank in (("ArrowRight", 1338), ("ArrowDown", 1346), ("End", 4095), ("n", 1337)):

@@ -96,11 +96,14 @@ export interface Line {
   text: string;
 }
 
-export interface Stop extends Location {
+export interface Thread {
   id: string;
-  serial: number;
   mesh_name: string;
   rank: number;
+}
+
+export interface Stop extends Location, Thread {
+  serial: number;
   thread_name: string;
   label: string;
   reason: string;
@@ -121,7 +124,8 @@ export interface Snapshot {
   stacks: { groups: StackGroup[]; others: StackGroup[]; notes: string[] };
   collectives: CollectiveTable[];
   vitals: MeshVitals[];
-  logs: Line[];
+  /** Null until the controller has answered. */
+  logs: Line[] | null;
   places: Record<string, Location>;
   sources: Sources;
   traces: string[];

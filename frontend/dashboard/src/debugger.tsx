@@ -1,9 +1,10 @@
 // Stopped ranks, of the job or of a replay: their frames and variables, steps, and a console.
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import { useActions, useAnswer, useDashboard } from "./context";
-import type { Frame, Sources, Stop } from "./data";
-import { nameIn, nameRanks } from "./format";
+import { type Answer, Console } from "./console";
+import { useActions, useAnswer, useDashboard, useRepeat } from "./context";
+import type { Frame, Sources, Stop, Thread } from "./data";
+import { groupBy, nameIn } from "./format";
 import type { Ask } from "./host";
 import { Empty, Excerpt, Place, Status } from "./parts";
 
@@ -14,15 +15,18 @@ const MOTIONS = [
   ["finish", "Step out"],
 ] as const;
 
+const REASONS: Record<string, string> = {
+  pause: "Paused at",
+  step: "Stepped to",
+  breakpoint: "At the breakpoint",
+  exception: "Raised at",
+};
+const STEPPING_PAUSE_MS = 1000;
+
 interface Variable {
   name: string;
   value: string;
   handle: number;
-}
-
-interface Entry {
-  text: string;
-  answers: { ranks: number[]; text: string; failed: boolean }[];
 }
 
 interface VariablesProps {
@@ -40,9 +44,9 @@ function Variables({ ask, ...question }: VariablesProps): JSX.Element {
       {error && <p class="error">{error}</p>}
       {value?.map(({ name, value, handle }) => {
         const row = (
-          <>
+          <span title={value}>
             <b>{name}</b> = {value}
-          </>
+          </span>
         );
         return handle ? (
           <details onToggle={() => setOpened([...opened, handle])}>
@@ -60,19 +64,22 @@ function Variables({ ask, ...question }: VariablesProps): JSX.Element {
 interface Props {
   ask: Ask;
   stops: Stop[];
+  /** Threads whose step has not ended. */
+  stepping?: Thread[];
   refresh: () => Promise<unknown>;
   /** What to show while no rank is stopped. */
   whileRunning: string;
   isReplay?: boolean;
 }
 
-export function Debugger({ ask, stops, refresh, whileRunning, isReplay }: Props): JSX.Element {
+export function Debugger(props: Props): JSX.Element {
+  const { ask, stops, stepping = [], refresh, whileRunning, isReplay } = props;
   const { selected, select } = useDashboard();
   const actions = useActions();
   const [picked, pick] = useState("");
   const [wantsAll, setWantsAll] = useState(true);
   const [chosenFrame, chooseFrame] = useState({ moment: "", index: 0 });
-  const [entries, setEntries] = useState<Entry[]>([]);
+  const [evaluations, setEvaluations] = useState(0);
   const stop =
     stops.find((each) => each.id === picked) ??
     stops.find((each) => each.mesh_name === selected?.mesh && each.rank === selected.rank) ??
@@ -90,30 +97,32 @@ export function Debugger({ ask, stops, refresh, whileRunning, isReplay }: Props)
   const targets = (wantsAll ? stops : stops.filter((each) => each === stop)).map(({ id }) => id);
 
   // The buttons stay while a rank runs, and so keep the keyboard's focus.
-  const button = (how: string, label: string) => (
-    <button
-      aria-disabled={!stop || !!actions.busy}
-      onClick={() =>
-        stop && actions.run(label, () => ask("move", { stops: targets, how }).then(refresh))
-      }
-    >
-      {label}
-    </button>
-  );
-  const evaluate = (event: SubmitEvent) => {
-    event.preventDefault();
-    const input = (event.target as HTMLFormElement).elements[0] as HTMLInputElement;
-    const text = input.value.trim();
+  const button = (how: string, label: string) => {
+    const also = how === "continue" && (wantsAll || !stop) ? stepping : [];
+    const moved = [...targets, ...also.map(({ id }) => id)];
+    const move = () => ask("move", { stops: moved, how }).then(refresh);
+    return (
+      <button
+        aria-disabled={!moved.length || !!actions.busy}
+        onClick={() => moved.length && actions.run(label, move)}
+      >
+        {label}
+      </button>
+    );
+  };
+  const evaluate = async (text: string) => {
     // Another rank's stack may be of another depth, so each then uses its own innermost frame.
     const question = { stops: targets, text, frame: targets.length > 1 ? null : index };
-    if (text) {
-      actions.run("Evaluating", async () => {
-        const answers = await ask<Entry["answers"]>("evaluate", question);
-        setEntries((old) => [...old, { text, answers }]);
-        input.value = "";
-      });
-    }
+    const answers = await ask<Answer[]>("evaluate", question);
+    setEvaluations((total) => total + 1);
+    return answers;
   };
+  const unfinished = [...groupBy(stepping, (each) => each.mesh_name)].map(([mesh, threads]) =>
+    nameIn(
+      mesh,
+      threads.map(({ rank }) => rank),
+    ),
+  );
   const onPick = (id: string) => {
     const found = stops.find((each) => each.id === id);
     pick(id);
@@ -141,56 +150,49 @@ export function Debugger({ ask, stops, refresh, whileRunning, isReplay }: Props)
         )}
         <Status of={{ busy: actions.busy, error: actions.error || (stop && stack.error) || "" }} />
       </div>
-      {!stop && <Empty>{whileRunning}</Empty>}
+      {unfinished.length > 0 && (
+        <p class="note">
+          The step of {unfinished.join(" and ")} has not ended. It may wait for another rank.
+          Continue calls it off.
+        </p>
+      )}
+      {!stop && !stepping.length && <Empty>{whileRunning}</Empty>}
       {stop && (
         <p class="note">
-          <b>{stop.reason}</b> {frame && <Place at={frame} sources={sources} />}{" "}
+          <b>{REASONS[stop.reason] ?? stop.reason}</b>{" "}
+          {frame && <Place at={frame} sources={sources} />}{" "}
           <span class={stop.reason === "exception" ? "error" : "dim"}>{stop.detail}</span>
         </p>
       )}
       {stop && frame && (
         <div class="columns">
           <div>{source && <Excerpt source={source} line={frame.line} reach={150} />}</div>
-          <div>
-            <h3>Variables</h3>
+          <div class="side">
+            <h3>Variables{isReplay ? "" : ` of ${nameIn(stop.mesh_name, [stop.rank])}`}</h3>
             {stack.value?.moment === moment && (
               <Variables
-                key={`${moment} ${index} ${entries.length}`}
+                key={`${moment} ${index} ${evaluations}`}
                 ask={ask}
                 stop={stop.id}
                 frame={index}
               />
             )}
             <h3>Stack</h3>
-            {frames.map((each, at) => (
-              <button
-                class={`frame link ${sources[each.file]?.library === false ? "" : "library"}`}
-                aria-pressed={at === index}
-                onClick={() => chooseFrame({ moment, index: at })}
-              >
-                <b>{each.function}</b> {each.place}
-              </button>
-            ))}
+            <div>
+              {frames.map((each, at) => (
+                <button
+                  class={`frame link ${sources[each.file]?.library === false ? "" : "library"}`}
+                  aria-pressed={at === index}
+                  onClick={() => chooseFrame({ moment, index: at })}
+                >
+                  <b>{each.function}</b> {each.place}
+                </button>
+              ))}
+            </div>
           </div>
         </div>
       )}
-      <div role="log" aria-label="Console">
-        {entries.map(({ text, answers }) => (
-          <>
-            <pre class="dim">{`>>> ${text}`}</pre>
-            {answers.map(({ ranks, text, failed }) => (
-              <pre class={failed ? "error" : ""}>
-                {isReplay ? text : `[${nameRanks(ranks)}] ${text}`}
-              </pre>
-            ))}
-          </>
-        ))}
-      </div>
-      {stop && (
-        <form onSubmit={evaluate}>
-          <input aria-label="Python" placeholder="Python, to run there" spellcheck={false} />
-        </form>
-      )}
+      <Console evaluate={stop && evaluate} actions={actions} namesRanks={!isReplay} />
     </section>
   );
 }
@@ -198,5 +200,16 @@ export function Debugger({ ask, stops, refresh, whileRunning, isReplay }: Props)
 export function LiveDebugger(): JSX.Element {
   const { host, stops, readStops } = useDashboard();
   const advice = "No rank is stopped. Click one in the overview, and then Attach.";
-  return <Debugger ask={host.ask} stops={stops} refresh={readStops} whileRunning={advice} />;
+  const [stepping, setStepping] = useState<Thread[]>([]);
+  const readStepping = () => host.ask<Thread[]>("stepping").then(setStepping);
+  useRepeat(readStepping, STEPPING_PAUSE_MS, true);
+  return (
+    <Debugger
+      ask={host.ask}
+      stops={stops}
+      stepping={stepping.filter(({ id }) => !stops.some((stop) => stop.id === id))}
+      refresh={() => Promise.all([readStops(), readStepping()])}
+      whileRunning={advice}
+    />
+  );
 }

@@ -1,6 +1,6 @@
 // Every rank as a square, by host.
 import type { JSX } from "preact";
-import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useId, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { stateNamed, useDashboard } from "./context";
 import type { Measure, Mesh, Snapshot } from "./data";
 import { MEASURES, count, formatMeasure, groupBy } from "./format";
@@ -8,6 +8,8 @@ import { MEASURES, count, formatMeasure, groupBy } from "./format";
 const MOST_NUMBERED = 128;
 const MOST_OF_MIDDLE_SIZE = 1024;
 const MOST_NAMED_HOSTS = 32;
+/** charts.css has a class for each. */
+const SHADES = 10;
 
 /** The latest value on each of the mesh's ranks, in their order. */
 export function latest(snapshot: Snapshot, mesh: Mesh, name: string): Measure[] {
@@ -20,7 +22,7 @@ export function latest(snapshot: Snapshot, mesh: Mesh, name: string): Measure[] 
 }
 
 interface Look {
-  colour: string;
+  classes: string;
   mark: string;
   text: string;
 }
@@ -28,20 +30,27 @@ interface Look {
 /** How each square looks, and for a measure the two ends of its scale. */
 function looks(snapshot: Snapshot, mesh: Mesh, by: string): [Look[], number[]] {
   if (by === "state") {
-    return [mesh.states.map((name) => ({ ...stateNamed(snapshot, name), text: name })), []];
+    const ofState = (text: string) => {
+      const { mark } = stateNamed(snapshot, text);
+      return { classes: mark && "marked", mark, text };
+    };
+    return [mesh.states.map(ofState), []];
   }
   const values = latest(snapshot, mesh, by);
   const finite = values.filter((value) => typeof value === "number");
   const low = finite.reduce((a, b) => Math.min(a, b), Infinity);
   const high = finite.reduce((a, b) => Math.max(a, b), -Infinity);
-  const bad = stateNamed(snapshot, "hung");
   const found = values.map((value) => {
     const text = formatMeasure(by, value);
     if (typeof value !== "number") {
-      return value === null ? { colour: "transparent", mark: "", text } : { ...bad, text };
+      return {
+        classes: value === null ? "unknown" : "marked broken",
+        mark: value ? "!" : "",
+        text,
+      };
     }
-    const share = high > low ? (100 * (value - low)) / (high - low) : 50;
-    return { colour: `color-mix(in oklab, var(--high) ${share}%, var(--low))`, mark: "", text };
+    const share = high > low ? (value - low) / (high - low) : 0.5;
+    return { classes: `shade-${Math.round(share * (SHADES - 1))}`, mark: "", text };
   });
   return [found, finite.length ? [low, high] : []];
 }
@@ -49,40 +58,57 @@ function looks(snapshot: Snapshot, mesh: Mesh, by: string): [Look[], number[]] {
 function MeshGrid({ mesh, by }: { mesh: Mesh; by: string }): JSX.Element {
   const { snapshot, selected, select } = useDashboard();
   const box = useRef<HTMLDivElement>(null);
-  const hosts = useMemo(() => groupBy([...mesh.ranks.keys()], (at) => mesh.hosts[at]), [mesh]);
+  const layout = useMemo(() => `${mesh.ranks.join()} ${mesh.hosts.join()}`, [mesh]);
+  const hosts = useMemo(() => groupBy([...mesh.ranks.keys()], (at) => mesh.hosts[at]), [layout]);
   const [all, scale] = useMemo(() => looks(snapshot, mesh, by), [snapshot, mesh, by]);
   const isFew = mesh.ranks.length <= MOST_NUMBERED;
-  const idOf = (rank: number) => `rank-${snapshot.meshes.indexOf(mesh)}-${rank}`;
+  const ownId = useId();
+  const idOf = (rank: number) => `${ownId}-${rank}`;
 
-  // The squares do not depend on the selection, so moving it draws none of them again.
+  // The squares are made once. Thousands are coloured far faster by hand than by drawing them again.
   const squares = useMemo(
     () =>
       [...hosts].map(([host, indices]) => (
         <div class="host" role="group" aria-label={host} key={host}>
           {hosts.size <= MOST_NAMED_HOSTS && <span class="dim">{host}</span>}
           <div style={{ "--across": Math.min(indices.length, hosts.size > 1 && !isFew ? 4 : 16) }}>
-            {indices.map((at) => {
-              const [rank = 0, look] = [mesh.ranks[at], all[at]];
-              return (
-                <i
-                  id={idOf(rank)}
-                  role="option"
-                  class={look?.mark ? "marked" : undefined}
-                  data-rank={rank}
-                  data-mark={look?.mark || undefined}
-                  title={`rank ${rank} on ${host}: ${look?.text}`}
-                  aria-label={`rank ${rank}: ${look?.text}`}
-                  style={{ "--tone": look?.colour }}
-                >
-                  {isFew && rank}
-                </i>
-              );
-            })}
+            {indices.map((at) => (
+              <i id={idOf(mesh.ranks[at] ?? 0)} role="option" data-rank={mesh.ranks[at]}>
+                {isFew && mesh.ranks[at]}
+              </i>
+            ))}
           </div>
         </div>
       )),
-    [hosts, all],
+    [hosts],
   );
+  const painted = useRef(new WeakMap<HTMLElement, { classes: string; state: string }>());
+  useLayoutEffect(() => {
+    const order = [...hosts.values()].flat();
+    box.current?.querySelectorAll("i").forEach((square, index) => {
+      const at = order[index] ?? 0;
+      const [rank, state = "", look] = [mesh.ranks[at], mesh.states[at], all[at] as Look];
+      const before = painted.current.get(square);
+      if (before?.state !== state) {
+        square.style.setProperty("--tone", stateNamed(snapshot, state).colour);
+      }
+      if (before?.classes !== look.classes) {
+        square.className = look.classes;
+      }
+      if (isFew) {
+        square.dataset.mark = look.mark;
+      }
+      square.ariaLabel = `rank ${rank}: ${look.text}`;
+      painted.current.set(square, { classes: look.classes, state });
+    });
+  }, [hosts, all]);
+  const onPointerOver = (event: PointerEvent) => {
+    const square = event.target as HTMLElement;
+    const at = mesh.ranks.indexOf(Number(square.dataset.rank));
+    if (at >= 0) {
+      square.title = `rank ${mesh.ranks[at]} on ${mesh.hosts[at]}: ${all[at]?.text}`;
+    }
+  };
   const current = selected?.mesh === mesh.name ? selected.rank : undefined;
   useLayoutEffect(() => {
     const square = box.current?.querySelector(`[data-rank="${current}"]`);
@@ -140,6 +166,7 @@ function MeshGrid({ mesh, by }: { mesh: Mesh; by: string }): JSX.Element {
         tabIndex={0}
         ref={box}
         onClick={onClick}
+        onPointerOver={onPointerOver}
         onKeyDown={onKeyDown}
       >
         {squares}

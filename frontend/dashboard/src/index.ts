@@ -1,6 +1,7 @@
 import { h, render } from "preact";
 import plotStyle from "uplot/dist/uPlot.min.css";
 import { App } from "./app";
+import chartStyle from "./charts.css";
 import type { Host } from "./host";
 import { type Model, hostOfModel } from "./notebook";
 import { type Settings, hostOfPage } from "./page";
@@ -12,7 +13,7 @@ function mount(parent: HTMLElement, host: Host): () => void {
   element.dataset.lmSuppressShortcuts = "true"; // Or JupyterLab takes the arrow keys.
   const root = element.attachShadow({ mode: "open" });
   const sheet = new CSSStyleSheet();
-  sheet.replaceSync(plotStyle + style);
+  sheet.replaceSync(plotStyle + style + chartStyle);
   root.adoptedStyleSheets = [sheet];
   render(h(App, { host }), root);
   return () => render(null, root);

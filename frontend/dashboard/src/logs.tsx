@@ -2,10 +2,11 @@ import type { JSX } from "preact";
 import { useMemo, useState } from "preact/hooks";
 import { useDashboard } from "./context";
 import { count, nameIn, parseRanks } from "./format";
-import { Empty, Lines } from "./parts";
+import { Empty, Lines, UNREAD } from "./parts";
 
 export function Logs(): JSX.Element {
-  const { logs, meshes } = useDashboard().snapshot;
+  const { logs: read, meshes } = useDashboard().snapshot;
+  const logs = read ?? [];
   const [filter, setFilter] = useState({ text: "", ranks: "", stream: "", mesh: "" });
   const bind = (name: keyof typeof filter) => ({
     value: filter[name],
@@ -22,7 +23,7 @@ export function Logs(): JSX.Element {
           [line.mesh, ""].includes(filter.mesh) &&
           (!isWanted || line.ranks.some(isWanted)),
       ),
-    [logs, filter],
+    [read, filter],
   );
   return (
     <section class="logs">
@@ -56,7 +57,9 @@ export function Logs(): JSX.Element {
       {lines.length ? (
         <Lines lines={lines} label={(line) => nameIn(line.mesh, line.ranks)} />
       ) : (
-        <Empty>{logs.length ? "No line matches." : "No rank has printed anything."}</Empty>
+        <Empty>
+          {logs.length ? "No line matches." : read ? "No rank has printed anything." : UNREAD}
+        </Empty>
       )}
     </section>
   );

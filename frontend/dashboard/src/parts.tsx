@@ -5,6 +5,8 @@ import { type Actions, stateNamed, useDashboard } from "./context";
 import type { Frame, Line, Location, Source, Sources } from "./data";
 import { formatRanks, nameIn } from "./format";
 
+export const UNREAD = "The output has not been read yet, as the controller does not answer.";
+
 export function StateBadge({ name, total }: { name: string; total?: number }): JSX.Element {
   const { colour, meaning } = stateNamed(useDashboard().snapshot, name);
   return (

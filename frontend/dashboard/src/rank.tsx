@@ -4,7 +4,7 @@ import { useActions, useAnswer, useDashboard } from "./context";
 import type { Frame, Line, RankId, Sources } from "./data";
 import { MEASURES, formatMeasure, nameIn } from "./format";
 import { latest } from "./grid";
-import { Empty, FrameRow, Lines, StateBadge, Status } from "./parts";
+import { Empty, FrameRow, Lines, StateBadge, Status, UNREAD } from "./parts";
 
 /** An arrow key that is held down passes many ranks. */
 const DELAY_MS = 150;
@@ -13,7 +13,7 @@ const MOST_LINES = 100;
 interface Detail {
   frames: Frame[] | null;
   sources?: Sources;
-  logs: Line[];
+  logs: Line[] | null;
 }
 
 function Actions({ who, state }: { who: RankId; state: string }): JSX.Element {
@@ -77,7 +77,7 @@ export function RankPanel({ who }: { who: RankId }): JSX.Element | null {
   const isOwnCode = (frame: Frame) =>
     (sources?.[frame.file] ?? snapshot.sources[frame.file])?.library === false;
   const focus = frames.findLast(isOwnCode);
-  const lines = detail.value?.logs ?? snapshot.logs.filter(isOwn).slice(-MOST_LINES);
+  const lines = detail.value?.logs ?? snapshot.logs?.filter(isOwn).slice(-MOST_LINES);
   const measures = Object.entries(MEASURES).flatMap(([name, { label }]) => {
     const value = latest(snapshot, mesh, name)[at] ?? null;
     return value === null ? [] : [[label, formatMeasure(name, value)]];
@@ -126,7 +126,11 @@ export function RankPanel({ who }: { who: RankId }): JSX.Element | null {
       })}
       {!frames.length && <Empty>It is in no Python code that could be read.</Empty>}
       <h3>Output</h3>
-      {lines.length ? <Lines lines={lines} /> : <Empty>It has printed nothing.</Empty>}
+      {lines?.length ? (
+        <Lines lines={lines} />
+      ) : (
+        <Empty>{lines ? "It has printed nothing." : UNREAD}</Empty>
+      )}
     </aside>
   );
 }

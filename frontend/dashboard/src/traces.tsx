@@ -1,11 +1,11 @@
 import type { JSX } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { stateNamed, useActions, useAnswer, useDashboard, useRepeat } from "./context";
-import type { Stop } from "./data";
+import type { Location, Sources, Stop } from "./data";
 import { Debugger } from "./debugger";
 import { messageOf } from "./format";
 import type { Ask } from "./host";
-import { Empty, Status } from "./parts";
+import { Empty, Place, Status } from "./parts";
 
 const STATUS_PAUSE_MS = 300;
 /** Whose colour an outcome has. */
@@ -16,11 +16,35 @@ interface ReplayStatus {
   result: string | null;
 }
 
+interface Result {
+  outcome: string;
+  text: string;
+  frames: (Location & { label: string })[];
+  sources: Sources;
+}
+
+/** The text, in which each frame opens its source. */
+function ResultText({ text, frames, sources }: Result): JSX.Element {
+  const linked = (line: string) => {
+    const placeOf = (frame: Result["frames"][0]) => `${frame.label}, line ${frame.line}`;
+    const frame = frames.find((each) => line.startsWith(`  ${placeOf(each)}, in `));
+    return frame
+      ? [
+          "  ",
+          <Place at={frame} sources={sources} text={placeOf(frame)} />,
+          line.slice(2 + placeOf(frame).length),
+        ]
+      : line;
+  };
+  return <pre>{text.split("\n").map((line) => [linked(line), "\n"])}</pre>;
+}
+
 /** Runs the trace to its failure, and goes back one line from there. */
 function Replay({ path }: { path: string }): JSX.Element {
   const { host } = useDashboard();
   const [status, setStatus] = useState<ReplayStatus | null>(null);
   const [hasGoneBack, setGoneBack] = useState(false);
+  const [failure, setFailure] = useState("");
   const ask: Ask = (method, parameters = {}) =>
     host.ask("in_replay", { path, method, arguments: parameters });
   const fail = (error: unknown) => setStatus({ stops: [], result: messageOf(error) });
@@ -33,6 +57,7 @@ function Replay({ path }: { path: string }): JSX.Element {
   useRepeat(refresh, STATUS_PAUSE_MS, !!status && !isStopped && !status.result);
   useEffect(() => {
     if (isStopped && !hasGoneBack) {
+      setFailure(status?.stops.find((stop) => stop.reason === "exception")?.detail ?? "");
       const back = ask("move", { stops: [], how: "back" });
       void back.then(refresh, fail).then(() => setGoneBack(true));
     }
@@ -41,14 +66,19 @@ function Replay({ path }: { path: string }): JSX.Element {
     return <pre role="status">{status.result}</pre>;
   }
   const stops = hasGoneBack ? (status?.stops ?? []) : [];
-  return <Debugger ask={ask} stops={stops} refresh={refresh} whileRunning="Replaying…" isReplay />;
+  return (
+    <>
+      {failure && <p class="error note">It ends with {failure}</p>}
+      <Debugger ask={ask} stops={stops} refresh={refresh} whileRunning="Replaying…" isReplay />
+    </>
+  );
 }
 
 function Trace({ path }: { path: string }): JSX.Element {
   const { host, snapshot } = useDashboard();
   const actions = useActions();
   const about = useAnswer(() => host.ask<{ title: string; text: string }>("trace", { path }), []);
-  const [result, setResult] = useState<{ outcome: string; text: string } | null>(null);
+  const [result, setResult] = useState<Result | null>(null);
   const [isDebugged, setDebugged] = useState(false);
   const replay = (fix: boolean) => async () => {
     setResult(null);
@@ -94,7 +124,7 @@ function Trace({ path }: { path: string }): JSX.Element {
       )}
       {result && (
         <div class="card" role="region" aria-label="Result" style={{ "--tone": colour }}>
-          <pre>{result.text}</pre>
+          <ResultText {...result} />
         </div>
       )}
       {isDebugged && <Replay path={path} />}

@@ -1,5 +1,7 @@
 """What ranks have printed, for `%logs` and `viceroy logs`."""
 
+import collections
+import heapq
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -90,12 +92,19 @@ def _lines(mesh: Target, wanted: re.Pattern[str], tail: int) -> list[Line]:
 def last_lines(
     mesh: Target, folded: list[tuple[list[int], int, str]], wanted: re.Pattern[str], tail: int
 ) -> list[Line]:
-    """`folded` has each line's procs, its descriptor or else 0, and its text."""
-    lines: list[Line] = []
-    for writers, stream, text in reversed(folded):
+    """`folded` has each line's procs, its descriptor or else 0, and its text. Lines that differ
+    come rank by rank there, so its end alone would be all of the last rank. Each gets its share."""
+    later = collections.Counter[int]()  # How many lines each proc has printed since.
+    ages: dict[int, int] = {}
+    for index, (writers, _, text) in reversed(list(enumerate(folded))):
         # A line that ends in a carriage return is a progress bar that has since been redrawn.
-        if not text.endswith("\r") and wanted.search(text) and len(lines) < tail:
-            ranks = [mesh.rank_of(proc) or 0 for proc in writers]
-            name = ("unknown", "stdout", "stderr")[stream]
-            lines.append(Line(mesh.name, ranks, name, text.rstrip("\r\n")))
-    return lines[::-1]
+        if not text.endswith("\r") and wanted.search(text):
+            ages[index] = later[writers[-1]]
+            later.update(writers)
+    lines: list[Line] = []
+    for index in sorted(heapq.nsmallest(tail, ages, key=ages.__getitem__)):
+        writers, stream, text = folded[index]
+        ranks = [mesh.rank_of(proc) or 0 for proc in writers]
+        name = ("unknown", "stdout", "stderr")[stream]
+        lines.append(Line(mesh.name, ranks, name, text.rstrip("\r\n")))
+    return lines

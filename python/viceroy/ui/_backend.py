@@ -2,19 +2,21 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
 from viceroy._commands import replay
 from viceroy._debugger.session import connect, stopped
 from viceroy._replay.format import manifest
+from viceroy._replay.format.tape import Tape
 from viceroy._replay.record import saving
 from viceroy._secrets import Secrets
 from viceroy._views import Report
 from viceroy.stacks import profile
 from viceroy.ui import _debugging, _stdio
 from viceroy.ui._jobs import Job, LiveJob
-from viceroy.ui._sources import Json
+from viceroy.ui._sources import Json, excerpts
 
 _SECONDS_TO_PAUSE = 10.0
 _SECONDS_TO_SAMPLE = 3.0
@@ -34,6 +36,7 @@ class Backend:
             "profile": self._profile,
             "pause": self._pause,
             "stops": self._on_live_job(_debugging.stops),
+            "stepping": self._on_live_job(_debugging.stepping),
             "frames": self._on_live_job(_debugging.frames),
             "variables": self._on_live_job(_debugging.variables),
             "evaluate": self._on_live_job(_debugging.evaluate),
@@ -124,7 +127,14 @@ class Backend:
         options = replay.Options(self._listed(path), fix=fix, timeout=_SECONDS_TO_REPLAY)
         result = replay.perform(options)
         assert isinstance(result, Report)
-        return result.to_json() | {"text": str(result)}
+        found = result.to_json()
+        frames = [
+            each | {"place": f"{each['label']}:{each['line']}", "source": each["code"]}
+            for each in found["frames"]
+        ]
+        # With an edit, the lines are those of the files as they are now.
+        held = {each.filename: (each.label, each.text) for each in Tape(path).sources if not fix}
+        return found | {"text": str(result), "sources": excerpts(frames, held, time.time())}
 
     def _open_replay(self, path: str) -> Any:
         self._close_replay(self._listed(path))
@@ -157,7 +167,7 @@ def _hide_secrets(answer: Json, secrets: Secrets) -> Json:
     if isinstance(value, dict):  # Lines are joined, since a private key has several.
         for source in value.get("sources", {}).values():
             secrets.learn_text("\n".join(source["lines"].values()))
-        secrets.learn_text("\n".join(line["text"] for line in value.get("logs", ())), False)
+        secrets.learn_text("\n".join(line["text"] for line in value.get("logs") or ()), False)
     if isinstance(value, list):
         secrets.learn_object([{each["name"]: each["value"]} for each in value if "name" in each])
     secrets.learn_object(answer)

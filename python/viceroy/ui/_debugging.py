@@ -19,13 +19,26 @@ def stops() -> list[Json]:
     return for_page(stopped.paused().to_json())
 
 
+def stepping() -> list[Json]:
+    """Threads whose step has not ended, as when it is over a collective that lacks a peer."""
+    held = {stop.address for stop in stopped.paused().stops}
+    found = [each for each in map(tuple, client.session("moving")) if each not in held]
+    return for_page(
+        [
+            {"mesh": mesh, "mesh_name": client.call("name", mesh), "rank": rank, "thread": thread}
+            for mesh, rank, thread in found
+        ]
+    )
+
+
 def for_page(found: list[Json]) -> list[Json]:
     """A mesh's id has more digits than a number of JavaScript's."""
     return [stop | {"id": f"{stop['mesh']}/{stop['rank']}/{stop['thread']}"} for stop in found]
 
 
-def _addresses(ids: list[str]) -> list[Address]:
-    now = {stop["id"]: (stop["mesh"], stop["rank"], stop["thread"]) for stop in stops()}
+def _addresses(ids: list[str], or_stepping: bool = False) -> list[Address]:
+    known = (stepping() if or_stepping else []) + stops()
+    now = {stop["id"]: (stop["mesh"], stop["rank"], stop["thread"]) for stop in known}
     if not (found := [now[each] for each in ids if each in now]):
         raise LookupError("that rank is no longer stopped")
     return found
@@ -65,10 +78,11 @@ def variables(stop: str, frame: int, handle: int = 0) -> list[Json]:
 
 def evaluate(stops: list[str], text: str, frame: int | None = None) -> list[Json]:
     """Runs `text` on each, and folds equal answers."""
-    question = {"op": "evaluate", "text": text, "frame": frame}
+    question = {"op": "evaluate", "text": text, "frame": frame, "elements": True}
     folded: dict[tuple[str, bool], list[int]] = {}
     for address, answer in client.ask(_addresses(stops), question, _SECONDS_TO_ANSWER).items():
-        shown = answer.get("output", "") + answer.get("error", answer.get("value", ""))
+        output, value = answer.get("output", ""), answer.get("error", answer.get("value", ""))
+        shown = output if output and value == "None" else output + value
         folded.setdefault((shown, "error" in answer), []).append(address[1])
     return [
         {"ranks": sorted(ranks), "text": shown, "failed": failed}
@@ -79,6 +93,6 @@ def evaluate(stops: list[str], text: str, frame: int | None = None) -> list[Json
 def move(stops: list[str], how: str) -> None:
     if how not in _MOTIONS:
         raise ValueError(f"a rank can {', '.join(_MOTIONS)}, but not {how!r}")
-    addresses = _addresses(stops)
+    addresses = _addresses(stops, or_stepping=how == "continue")
     client.resume(addresses, how)
     client.settle(addresses, _SECONDS_TO_STEP)

@@ -26,7 +26,10 @@ from viceroy.vitals import vitals
 
 MOST_LINES = 1000
 _LINES_OF_A_RANK = 100
-_BUSY = "The controller does not answer, so output and pauses are missing. It may hold the GIL."
+_BUSY = (
+    "The controller does not answer, so output and pauses are not up to date. "
+    "It may hold the GIL, or lack a CPU."
+)
 _NO_EVIDENCE: Json = {"procs": [], "frames": [], "focus": ""}
 
 
@@ -115,6 +118,7 @@ class LiveJob(Job):
         super().__init__()
         self._pid, self._command = os.getpid(), shlex.join(sys.argv)
         self._started = time.time()
+        self._output: list[Json] | None = None  # From when the controller last answered.
 
     def snapshot(self) -> Json:
         evidence, meshes, cells = _NO_EVIDENCE, [], {}
@@ -128,12 +132,14 @@ class LiveJob(Job):
         readings = [proc["now"].get("stacks", {}) for proc in evidence["procs"] if proc["now"]]
         self._started = min(filter(None, (r.get("started") for r in readings)), default=time.time())
         found = _snapshot.of_evidence(evidence, self.meshes, vitals(), cells, self._started)
-        output: list[Json] = []
         if known:
             self.secrets.add(known["secrets"].items())
             self.traces = list(dict.fromkeys(self.traces + known["traces"]))
-            for name, mesh in self.meshes.items():
-                output += _lines(logs.of_mesh(mesh, MOST_LINES), name)
+            self._output = [
+                line
+                for name, mesh in self.meshes.items()
+                for line in _lines(logs.of_mesh(mesh, MOST_LINES), name)
+            ]
         return found | {
             "command": _as_typed(self._command),
             "controller": self._pid,
@@ -142,7 +148,7 @@ class LiveJob(Job):
             "error": "",
             "time": time.time(),
             "notes": found["notes"] + [_BUSY] * (known is None),
-            "logs": output,
+            "logs": self._output,
             "traces": self.traces,
             "stops": known["stops"] if known else [],
         }
@@ -169,7 +175,7 @@ class LiveJob(Job):
         return {
             "frames": frames,
             "sources": self.excerpts(frames),
-            "logs": _lines(logs.of_mesh(mesh, _LINES_OF_A_RANK), mesh.name) if answers else [],
+            "logs": _lines(logs.of_mesh(mesh, _LINES_OF_A_RANK), mesh.name) if answers else None,
         }
 
     def excerpts(self, frames: list[Json]) -> Json:

@@ -4,7 +4,6 @@ frontend/dashboard/src/data.ts has the types of the result."""
 
 import collections
 import re
-import signal
 from typing import Any
 
 from viceroy._reports.meshes import numbered
@@ -57,7 +56,7 @@ def of_evidence(
     places = {
         frame["place"]: {"file": frame["file"], "line": frame["line"]}
         for frame in frames
-        if frame["file"] in sources
+        if frame["file"] in sources and frame["line"]
     }
     diagnosed = _states.diagnosed(diagnosis.findings, evidence["procs"])
     procs = collections.defaultdict(list)
@@ -87,8 +86,8 @@ def _no_stacks() -> Json:
 
 
 def _place_of(found: Finding, groups: list[Json], places: Json, sources: Json) -> Any:
-    """The line to show: where its culprit is if the message names that, or else the first line
-    that the message names, or else where its culprit is."""
+    """The line to show: where its culprit raised an error or is now, if the message names that,
+    or else the first line that the message names, or else where its culprit is."""
     ranks = (found.ranks or found.victims)[:1]
     own = [
         frame["place"]
@@ -104,7 +103,9 @@ def _place_of(found: Finding, groups: list[Json], places: Json, sources: Json) -
         and (match := re.search(rf"(?<![\w/]){re.escape(place)}(?!\d)", found.message))
     }
     in_order = sorted(mentions, key=mentions.__getitem__)
-    best = [*(place for place in own if place in mentions), *in_order]
+    _, _, of_error = found.message.partition(" raised ")
+    best = [place for place in in_order if f" at {place} " in of_error][:1]
+    best += [*(place for place in own if place in mentions), *in_order]
     best += own if found.kind in _OF_THE_PRESENT else []
     return places[best[0]] if best else None
 
@@ -112,7 +113,7 @@ def _place_of(found: Finding, groups: list[Json], places: Json, sources: Json) -
 def _mesh(name: str, procs: list[Json], diagnosed: dict[ProcId, str]) -> Json:
     """A column for each field, which is far shorter than an object for each rank."""
     procs.sort(key=lambda proc: proc["rank"])
-    found = list(map(_state, procs))
+    found = list(map(_states.as_read, procs))
     return {
         "name": name,
         "ranks": [proc["rank"] for proc in procs],
@@ -124,24 +125,6 @@ def _mesh(name: str, procs: list[Json], diagnosed: dict[ProcId, str]) -> Json:
         "details": [detail for _, detail in found],
         "cpu": list(map(_cpu, procs)),
     }
-
-
-def _state(proc: Json) -> tuple[str, str]:
-    """Its state as its agent knows it, and a few words on that."""
-    if not (now := proc["now"]):
-        return "no answer", proc["unreachable"]
-    if death := now["death"]:
-        if number := death["signal"]:
-            return "dead", f"signal {number} ({signal.strsignal(number)})"
-        return "dead", f"exit code {death['code']}"
-    if proc.get("pause"):
-        return "paused", f"at {proc['pause']['place']}"
-    readings = (now, proc.get("before") or now)  # Another reader stops a proc for a moment.
-    if all(each.get("stacks", {}).get("state") == "stopped" for each in readings):
-        return "stopped", ""
-    if not (at_work := [actor for actor in now["actors"] if actor["endpoint"]]):
-        return "idle", ""
-    return "waiting" if at_work[-1]["awaited_endpoint"] else "running", ""
 
 
 def _cpu(proc: Json) -> float | None:

@@ -7,7 +7,9 @@ import pytest
 
 import constructed_run
 from viceroy import ui
-from viceroy.ui import _collectives, _sources
+from viceroy.diagnosis import Finding
+from viceroy.history import load
+from viceroy.ui import _collectives, _snapshot, _sources
 from viceroy.ui._backend import Backend
 from viceroy.ui._jobs import open_job
 
@@ -97,3 +99,19 @@ def test_the_released_history_can_be_drawn():
     for run in sorted(constructed_run.SAMPLE.parent.glob("format*")):
         answer = Backend(open_job(run)).answer({"method": "snapshot"})
         assert json.loads(json.dumps(answer, allow_nan=False))["value"]["findings"], answer
+
+
+def test_the_logs_have_the_last_lines_of_every_rank(tmp_path):
+    printed = lambda rank: [f"step {step} on {rank}" for step in range(90)]  # noqa: E731
+    saved = constructed_run.summary(3, missing=1)
+    run = load(constructed_run.write(tmp_path / "run", saved, printed))
+    expected = [f"step {step} on {rank}" for rank in range(3) for step in (88, 89)]
+    assert [line.text for line in run.logs(tail=6).lines] == expected
+
+
+def test_a_rank_that_has_raised_is_shown_at_that_line_and_not_at_its_peers():
+    places = {f"job.py:{line}": {"file": "job.py", "line": line} for line in (9, 17)}
+    message = "Rank 0 has not entered all_reduce #3 at job.py:17 (`reduce()`). "
+    for more, line in (("", 17), ("It raised ValueError: no, at job.py:9 (`check()`).", 9)):
+        found = Finding("missing_from_collective", [0], message + more, "ranks", [1], [])
+        assert _snapshot._place_of(found, [], places, {})["line"] == line
