@@ -29,6 +29,11 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"{text} ({len(ranks):,})" if len(ranks) > 8 and "," in text else text
 
 
+def name_in(mesh: str, ranks: Sequence[int]) -> str:
+    """Such as "trainers rank 2". The mesh of a torchrun script, "ranks", goes unnamed."""
+    return name_ranks(ranks) if mesh == "ranks" else f"{mesh} {name_ranks(ranks)}"
+
+
 def _runs(ranks: Sequence[int], span: int, parts: int = 200) -> list[tuple[float, float]]:
     """Where sorted `ranks` lie among `span`: the left edge and the width of each run, in percent.
     Runs closer than a part are joined, which bounds their number."""

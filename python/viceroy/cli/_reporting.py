@@ -3,15 +3,12 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from viceroy import _views
-from viceroy._commands import running_job
-
-if TYPE_CHECKING:
-    from viceroy.history import Run
+from viceroy._commands import job
 
 Words = Annotated[
     list[str] | None, typer.Argument(metavar="[MESH] [RANKS]", help="Such as: trainers 0:8:2")
@@ -19,9 +16,9 @@ Words = Annotated[
 Controller = Annotated[
     int | None, typer.Option(metavar="PID", help="Which controller, if several are running.")
 ]
-Pid = Annotated[int | None, typer.Option("--pid", metavar="PID", help=running_job.PID_HELP)]
-SlurmJob = Annotated[str | None, typer.Option(metavar="ID", help=running_job.SLURM_JOB_HELP)]
-Hosts = Annotated[str | None, typer.Option(metavar="LIST", help=running_job.HOSTS_HELP)]
+Pid = Annotated[int | None, typer.Option("--pid", metavar="PID", help=job.PID_HELP)]
+SlurmJob = Annotated[str | None, typer.Option(metavar="ID", help=job.SLURM_JOB_HELP)]
+Hosts = Annotated[str | None, typer.Option(metavar="LIST", help=job.HOSTS_HELP)]
 From = Annotated[
     str | None,
     typer.Option("--from", metavar="RUN", help="Read a past run: `last`, or its folder."),
@@ -49,15 +46,6 @@ def joined(controller: int | None) -> Iterator[None]:
     with refusals():
         connection.join(controller)
         yield
-
-
-@contextlib.contextmanager
-def live_or_past(source: str | None, controller: int | None) -> "Iterator[Run | None]":
-    """Gives the run that `--from` names, or else acts as a guest of the controller."""
-    from viceroy._commands.history import past_run
-
-    with joined(controller) if source is None else refusals():
-        yield None if source is None else past_run(source, {"--controller": controller}, False)
 
 
 def show(report: _views.Report, as_json: bool) -> None:

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from viceroy._commands.running_job import job_arguments
+from viceroy._commands import reports
+from viceroy._commands.job import Job
 from viceroy.cli._reporting import (
     AsJson,
     Controller,
@@ -12,7 +13,6 @@ from viceroy.cli._reporting import (
     Pid,
     SlurmJob,
     Words,
-    joined,
     refusals,
     show,
 )
@@ -36,26 +36,6 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Name the rank at fault in a hang, a crash or a slow job."""
+    job = Job(target, source, controller, pid, slurm_job, hosts)
     with refusals():
-        others = {
-            "a mesh": target,
-            "--from": source,
-            "--replicas": replicas,
-            "--timeline": timeline,
-            "--controller": controller,
-        }
-        if job := job_arguments(pid, slurm_job, hosts, others):
-            from viceroy.diagnosis import diagnose
-
-            return show(diagnose(**job), as_json)
-
-    from viceroy._commands.diagnose import run
-
-    if source is not None:
-        from viceroy._commands.history import diagnose_past, past_run
-
-        with refusals():
-            past = past_run(source, {"--replicas": replicas, "--controller": controller})
-            return show(diagnose_past(past, target or [], timeline), as_json)
-    with joined(controller):
-        show(run(target or [], {}, replicas, timeline), as_json)
+        show(reports.diagnose(job, replicas, timeline), as_json)

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from viceroy.cli._reporting import AsJson, Controller, From, Words, joined, refusals, show
+from viceroy._commands import reports
+from viceroy._commands.job import Job
+from viceroy.cli._reporting import AsJson, Controller, From, Words, refusals, show
 
 
 def command(
@@ -18,13 +20,5 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Show what ranks have printed, with equal lines folded."""
-    from viceroy._reports import logs
-
-    if source is not None:
-        from viceroy._commands.history import past_run
-
-        with refusals():
-            past = past_run(source, {"--controller": controller}, with_notes=False)
-            return show(past.logs(" ".join(words or []), grep, tail), as_json)
-    with joined(controller):
-        show(logs.read(" ".join(words or []), {}, grep, tail), as_json)
+    with refusals():
+        show(reports.logs(Job(words, source, controller), grep, tail), as_json)

@@ -13,9 +13,9 @@ def command(
     controller: Controller = None,
     as_json: AsJson = False,
 ) -> None:
-    """List a job's actors: their processes, and whether each is running, stopped or dead. If
-    several controllers are running and none is picked, list those."""
-    from viceroy._reports import actor_table
+    """List a job's actors: their processes, and the state of each. If several
+    controllers are running and none is picked, list those."""
+    from viceroy._commands import actor_table
     from viceroy._runtime.core import connection
 
     with refusals():

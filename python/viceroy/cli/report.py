@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from viceroy.cli._reporting import Controller, From, live_or_past
+from viceroy._commands.job import Job
+from viceroy.cli._reporting import Controller, From, refusals
 
 
 def command(
@@ -17,6 +18,7 @@ def command(
     from viceroy._views import format_bytes
     from viceroy.ui import report
 
-    with live_or_past(source, controller) as run:
+    with refusals():
+        run = Job(source=source, controller=controller).open()
         path = report(output, run)
         typer.echo(f"Saved {path} ({format_bytes(path.stat().st_size)}).")

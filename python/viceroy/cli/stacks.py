@@ -2,7 +2,8 @@ from typing import Annotated
 
 import typer
 
-from viceroy._commands.running_job import job_arguments
+from viceroy._commands import reports
+from viceroy._commands.job import Job
 from viceroy.cli._reporting import (
     AsJson,
     Controller,
@@ -11,7 +12,6 @@ from viceroy.cli._reporting import (
     Pid,
     SlurmJob,
     Words,
-    joined,
     refusals,
     show,
 )
@@ -34,26 +34,6 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Group ranks by what they are doing, smallest group first."""
+    job = Job(target, source, controller, pid, slurm_job, hosts)
     with refusals():
-        others = {
-            "a mesh": target,
-            "--from": source,
-            "--profile": profile,
-            "--controller": controller,
-        }
-        if job := job_arguments(pid, slurm_job, hosts, others):
-            from viceroy.stacks import stacks
-
-            return show(stacks(None, native, locals, fold=not all, **job), as_json)
-
-    from viceroy._commands.stacks import run
-
-    if source is not None:
-        from viceroy._commands.history import past_run
-
-        with refusals():
-            live = {"--native": native, "--locals": locals, "--all": all, "--profile": profile}
-            past = past_run(source, live | {"--controller": controller})
-            return show(past.stacks(" ".join(target or [])), as_json)
-    with joined(controller):
-        show(run(target or [], {}, native, locals, all, profile), as_json)
+        show(reports.stacks(job, native, locals, all, profile), as_json)

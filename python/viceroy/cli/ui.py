@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from viceroy.cli._reporting import Controller, From, live_or_past
+from viceroy._commands.job import Job
+from viceroy.cli._reporting import Controller, From, refusals
 
 
 def command(
@@ -19,7 +20,8 @@ def command(
     from viceroy.ui import serve
     from viceroy.ui._editor import serve_editor
 
-    with live_or_past(source, controller) as run:
+    with refusals():
+        run = Job(source=source, controller=controller).open()
         if stdio:
             return serve_editor(run)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

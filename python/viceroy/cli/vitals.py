@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from viceroy.cli._reporting import AsJson, Controller, From, Words, joined, refusals, show
+from viceroy._commands import reports
+from viceroy._commands.job import Job
+from viceroy.cli._reporting import AsJson, Controller, From, Words, refusals, show
 
 
 def command(
@@ -17,15 +19,5 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Plot each rank's loss, gradient norm, step time and memory, by step."""
-    if source is not None:
-        from viceroy._commands.history import past_run
-
-        with refusals():
-            past = past_run(source, {"--controller": controller}, with_notes=False)
-            return show(past.vitals(" ".join(target or []), steps=steps), as_json)
-
-    from viceroy._reports.meshes import typed_target
-    from viceroy.vitals import vitals
-
-    with joined(controller):
-        show(vitals(typed_target(target or [], {}), steps=steps), as_json)
+    with refusals():
+        show(reports.vitals(Job(target, source, controller), steps), as_json)

@@ -1,30 +1,11 @@
 """The result of a diagnosis."""
 
 import dataclasses
-import textwrap
 from dataclasses import dataclass
 from typing import Any
 
+from viceroy._reports.finding import Finding as Finding
 from viceroy._views import Report
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One fault. `ranks` are its culprits in `mesh`, and empty where no rank is at fault."""
-
-    kind: str
-    ranks: list[int]
-    message: str
-    mesh: str
-    victims: list[int]
-    details: list[str]  # Stacks and last output: blocks of lines, each under a heading.
-
-    def __str__(self) -> str:
-        details = [textwrap.indent(block, "  ") for block in self.details]
-        return "\n".join([f"[{self.kind}] {self.message}", *details])
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
 
 @dataclass(repr=False)

@@ -55,7 +55,5 @@ def _not_examined(world: worlds.World, seen: list[_waits.Seen], named: set[int])
             why = "; ".join(world.ranks[each.rank].proc["notes"]) or "it runs no Python code"
             reasons.setdefault(why, []).append(each.rank)
     return [
-        f"{world.name} {_views.name_ranks(ranks)}: {why}."
-        for why, ranks in reasons.items()
-        if ranks
+        f"{_views.name_in(world.name, ranks)}: {why}." for why, ranks in reasons.items() if ranks
     ]

@@ -1,5 +1,7 @@
 """What a diagnosis adds to the states of ranks (`viceroy._views.states`)."""
 
+import signal
+
 from viceroy._native.ledger import FAILED
 from viceroy.diagnosis._readings import Entry, Json, ProcId
 from viceroy.diagnosis._report import Finding
@@ -18,7 +20,7 @@ def diagnosed(findings: list[Finding], procs: list[Json]) -> dict[ProcId, str]:
     return {
         (proc["proc_mesh_id"], proc["proc_rank"]): state
         for proc in procs
-        if (state := "failed" if _has_raised(proc) else named.get((proc["mesh"], proc["rank"]), ""))
+        if (state := _failed(proc) or named.get((proc["mesh"], proc["rank"]), ""))
     }
 
 
@@ -33,8 +35,13 @@ def _states_in(found: Finding) -> tuple[str, str]:
     return "", "waiting" if found.kind in _HALTS else ""
 
 
-def _has_raised(proc: Json) -> bool:
-    calls = proc["now"]["ledger"]["calls"] if proc["now"] else []
+def _failed(proc: Json) -> str:
+    return "failed" if has_raised(proc["now"]) else ""
+
+
+def has_raised(reading: Json | None) -> bool:
+    """Whether the latest call of the proc with that reading has failed."""
+    calls = reading["ledger"]["calls"] if reading else []
     return any(Entry(*fields).state == FAILED for fields in calls[-1:])
 
 
@@ -42,3 +49,21 @@ def refined(state: str, by_diagnosis: str | None) -> str:
     """`state` is what the rank's agent says."""
     applies = state == "idle" if by_diagnosis == "failed" else state in ("running", "waiting")
     return by_diagnosis if by_diagnosis and applies else state
+
+
+def as_read(proc: Json) -> tuple[str, str]:
+    """The state of a proc of the evidence as its agent knows it, and a few words on that."""
+    if not (now := proc["now"]):
+        return "no answer", proc["unreachable"]
+    if death := now["death"]:
+        if number := death["signal"]:
+            return "dead", f"signal {number} ({signal.strsignal(number)})"
+        return "dead", f"exit code {death['code']}"
+    if proc.get("pause"):
+        return "paused", f"at {proc['pause']['place']}"
+    readings = (now, proc.get("before") or now)  # Another reader stops a proc for a moment.
+    if all(each.get("stacks", {}).get("state") == "stopped" for each in readings):
+        return "stopped", ""
+    if not (at_work := [actor for actor in now["actors"] if actor["endpoint"]]):
+        return "idle", ""
+    return "waiting" if at_work[-1]["awaited_endpoint"] else "running", ""

@@ -274,6 +274,21 @@ class Run(_views.Report):
         with self._checked():
             return _stacks.merge(summary.evidence, summary.meshes, asked)
 
+    def _states(self, meshes: dict[str, Target]) -> dict[tuple[str, int], str]:
+        """Of each rank of `meshes`, as the dashboard names them."""
+        from viceroy.diagnosis import _states
+
+        procs = self._needed_summary().evidence["procs"]
+        diagnosed = _states.diagnosed(self.diagnose().findings, procs)
+        with self._checked():
+            read = {(p["proc_mesh_id"], p["proc_rank"]): _states.as_read(p)[0] for p in procs}
+        return {
+            (name, rank): _states.refined(read[proc], diagnosed.get(proc))
+            for name, mesh in meshes.items()
+            for rank in mesh.ranks
+            if (proc := (mesh.proc_mesh_id, mesh.proc_rank(rank))) in read
+        }
+
     def timeline(
         self, target: str | None = None, path: str | os.PathLike[str] | None = None
     ) -> "Timeline":

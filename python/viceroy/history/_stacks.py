@@ -1,5 +1,6 @@
 """Merges the stacks that are in a summary, as `viceroy stacks` merges those of a live job."""
 
+import dataclasses
 import json
 
 from viceroy._native import stacks as native
@@ -62,4 +63,4 @@ def merge(evidence: Json, meshes: list[Target], asked: list[Target]) -> Stacks:
         merged = native.combine(json.dumps({"options": {}, "merged": [], "procs": found}))
         spare = bool(busy) and mesh.kind == "procs"
         parts.append(Part(name, json.loads(merged), SavedSources(evidence), spare))
-    return report_of(parts)
+    return dataclasses.replace(report_of(parts), _meshes=numbered(asked))

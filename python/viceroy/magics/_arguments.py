@@ -1,12 +1,12 @@
 """What the magics share in taking their arguments, and in refusing them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from viceroy._commands import running_job
+from viceroy._commands import job
 
 
 def unquoted(word: str) -> str:
@@ -24,11 +24,13 @@ def as_usage_errors(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def add_job_options(parser: Any) -> None:
-    parser.add_argument("--pid", type=int, help=running_job.PID_HELP)
-    parser.add_argument("--slurm-job", metavar="ID", help=running_job.SLURM_JOB_HELP)
-    parser.add_argument("--hosts", type=unquoted, metavar="LIST", help=running_job.HOSTS_HELP)
+    parser.add_argument("--pid", type=int, help=job.PID_HELP)
+    parser.add_argument("--slurm-job", metavar="ID", help=job.SLURM_JOB_HELP)
+    parser.add_argument("--hosts", type=unquoted, metavar="LIST", help=job.HOSTS_HELP)
 
 
-def job_arguments(given: Any, others: Mapping[str, object]) -> dict[str, Any]:
-    others = {"a mesh": given.target, **others}
-    return running_job.job_arguments(given.pid, given.slurm_job, given.hosts, others)
+def job_of(given: Any, shell: Any) -> job.Job:
+    """From a magic's parsed arguments."""
+    outside = {name: getattr(given, name, None) for name in ("pid", "slurm_job", "hosts")}
+    source = given.source and unquoted(given.source)
+    return job.Job(given.target, source, namespace=shell.user_ns, **outside)

@@ -4,7 +4,8 @@ from typing import Any
 
 from IPython.core import magic_arguments
 
-from viceroy.magics._arguments import add_job_options, as_usage_errors, job_arguments, unquoted
+from viceroy._commands import reports
+from viceroy.magics._arguments import add_job_options, as_usage_errors, job_of, unquoted
 
 
 def register(shell: Any) -> None:
@@ -21,22 +22,10 @@ def register(shell: Any) -> None:
     )
     def diagnose(line: str) -> Any:
         """Names the rank at fault in a hang, a crash or a slow job."""
-        from viceroy import debug
-        from viceroy._commands.diagnose import run
-
         given = magic_arguments.parse_argstring(diagnose, line)
         replicas, timeline = (text and unquoted(text) for text in (given.replicas, given.timeline))
         with as_usage_errors(LookupError, ValueError, OSError):
-            if job := job_arguments(
-                given, {"--from": given.source, "--replicas": replicas, "--timeline": timeline}
-            ):
-                return debug.diagnose(**job)
-            if given.source:
-                from viceroy._commands.history import diagnose_past, past_run
-
-                past = past_run(unquoted(given.source), {"--replicas": replicas})
-                return diagnose_past(past, given.target, timeline)
-            return run(given.target, shell.user_ns, replicas, timeline)
+            return reports.diagnose(job_of(given, shell), replicas, timeline)
 
     add_job_options(diagnose.parser)
     diagnose.__doc__ = diagnose.parser.format_help()

@@ -4,7 +4,8 @@ from typing import Any
 
 from IPython.core import magic_arguments
 
-from viceroy.magics._arguments import as_usage_errors, unquoted
+from viceroy._commands import reports
+from viceroy.magics._arguments import as_usage_errors, job_of, unquoted
 
 
 def register(shell: Any) -> None:
@@ -17,17 +18,10 @@ def register(shell: Any) -> None:
     )
     def logs(line: str) -> Any:
         """Shows what ranks have printed, with equal lines folded."""
-        from viceroy._reports import logs as _logs
-
         given = magic_arguments.parse_argstring(logs, line)
         pattern = given.grep and unquoted(given.grep)
         with as_usage_errors(LookupError, ValueError):
-            if given.source:
-                from viceroy._commands.history import past_run
-
-                past = past_run(unquoted(given.source), {}, with_notes=False)
-                return past.logs(" ".join(given.target), pattern, given.tail)
-            return _logs.read(" ".join(given.target), shell.user_ns, pattern, given.tail)
+            return reports.logs(job_of(given, shell), pattern, given.tail)
 
     logs._ipython_magic_no_var_expand = True  # Braces and dollars are the pattern's own.
     shell.register_magic_function(logs)

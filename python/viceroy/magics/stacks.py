@@ -4,7 +4,8 @@ from typing import Any
 
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from viceroy.magics._arguments import add_job_options, as_usage_errors, job_arguments, unquoted
+from viceroy._commands import reports
+from viceroy.magics._arguments import add_job_options, as_usage_errors, job_of
 
 
 def register(shell: Any) -> None:
@@ -24,22 +25,10 @@ def register(shell: Any) -> None:
     )
 
     def stacks(line: str) -> Any:
-        from viceroy import debug
-        from viceroy._commands.stacks import run
-
         given = parser.parse_argstring(line)
         with as_usage_errors(LookupError, ValueError, OSError):
-            if job := job_arguments(given, {"--from": given.source, "--profile": given.profile}):
-                return debug.stacks(None, given.native, given.locals, fold=not given.all, **job)
-            if given.source:
-                from viceroy._commands.history import past_run
-
-                flags = ("native", "locals", "all", "profile")
-                live = {f"--{flag}": getattr(given, flag) for flag in flags}
-                return past_run(unquoted(given.source), live).stacks(" ".join(given.target))
-            return run(
-                given.target, shell.user_ns, given.native, given.locals, given.all, given.profile
-            )
+            options = given.native, given.locals, given.all, given.profile
+            return reports.stacks(job_of(given, shell), *options)
 
     stacks.__doc__ = parser.format_help()
     shell.register_magic_function(stacks)

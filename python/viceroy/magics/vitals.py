@@ -4,7 +4,8 @@ from typing import Any
 
 from IPython.core import magic_arguments
 
-from viceroy.magics._arguments import as_usage_errors, unquoted
+from viceroy._commands import reports
+from viceroy.magics._arguments import as_usage_errors, job_of
 
 
 def register(shell: Any) -> None:
@@ -18,16 +19,8 @@ def register(shell: Any) -> None:
     )
     def vitals(line: str) -> Any:
         """Plots each rank's loss, gradient norm, step time and memory, by step."""
-        from viceroy import debug
-        from viceroy._reports.meshes import typed_target
-
         given = magic_arguments.parse_argstring(vitals, line)
         with as_usage_errors(LookupError, ValueError, OSError):
-            if given.source:
-                from viceroy._commands.history import past_run
-
-                past = past_run(unquoted(given.source), {}, with_notes=False)
-                return past.vitals(" ".join(given.target), steps=given.steps)
-            return debug.vitals(typed_target(given.target, shell.user_ns), steps=given.steps)
+            return reports.vitals(job_of(given, shell), given.steps)
 
     shell.register_magic_function(vitals)

@@ -52,7 +52,8 @@ class Gathered:
         return merged
 
 
-def read_meshes(target: Any, request: Json, timeout: float) -> list[Part]:
+def read_meshes(target: Any, request: Json, timeout: float) -> tuple[list[Part], dict[str, Target]]:
+    """A part for each mesh, and those meshes by the names of their parts."""
     if target is None:
         busy, rest = busy_meshes(timeout)
         meshes = named_meshes(busy if busy and "seconds" in request else busy + rest)
@@ -73,7 +74,7 @@ def read_meshes(target: Any, request: Json, timeout: float) -> list[Part]:
         pool.shutdown(wait=False)
 
     cells = cell_sources(meshes.values()) if meshes else {}
-    return [
+    parts = [
         Part(
             name,
             found.merge(request),
@@ -82,6 +83,7 @@ def read_meshes(target: Any, request: Json, timeout: float) -> list[Part]:
         )
         for (name, mesh), found in zip(meshes.items(), answers, strict=True)
     ]
+    return parts, meshes
 
 
 def gather(mesh: Target, request: Json, timeout: float, abandoned: threading.Event) -> Gathered:

@@ -18,6 +18,9 @@ MOST_ROWS = 160
 MOST_VALUES = 4
 LONGEST_CYCLE = 12
 
+#: Of a rank, "running" and "waiting" mean something else: in an endpoint, and for another rank.
+_OF_A_THREAD = {"running": "on a CPU", "waiting": "asleep"}
+
 #: A frame, or words that stand for some.
 Row = Frame | str
 
@@ -69,13 +72,23 @@ class Section:
 
 def condition(group: "Group") -> str:
     """The state, and what else there is to say of it."""
-    if group.state == "waiting" and not group.frames and not group.name:
-        return "waiting, idle (in no endpoint)"
-    if not 0 < len(group.running) < len(group.ranks):
-        return group.state
+    is_idle = group.state == "waiting" and not group.frames and not group.name
+    if states := group.rank_states:
+        parts = [f"{_views.name_ranks(ranks)} {state}" for state, ranks in states.items()]
+        words = "; ".join(parts if len(states) > 1 else states)
+        if group.state == "holding the GIL":
+            return f"{words}, holding the GIL"
+        if group.running and list(states) != ["running"]:
+            whose = "" if group.running == group.ranks else f"{_views.name_ranks(group.running)} "
+            return f"{words} ({whose}on a CPU)"
+        return f"{words} (in no endpoint)" if is_idle else words
+    if is_idle:
+        return "idle (in no endpoint)"
+    if group.state not in _OF_A_THREAD or not 0 < len(group.running) < len(group.ranks):
+        return _OF_A_THREAD.get(group.state, group.state)
     if group.state == "waiting":
-        return f"waiting ({_views.name_ranks(group.running)} running)"
-    return f"running ({_views.name_ranks(sorted({*group.ranks} - {*group.running}))} waiting)"
+        return f"asleep ({_views.name_ranks(group.running)} on a CPU)"
+    return f"on a CPU ({_views.name_ranks(sorted({*group.ranks} - {*group.running}))} asleep)"
 
 
 def variables(frame: Frame) -> list[tuple[str, str]]:
@@ -109,7 +122,8 @@ def _bounded(groups: list["Group"]) -> tuple[list["Group"], str]:
 def _leaf(group: "Group", depth: int, prefix: str = "") -> Branch:
     title = prefix + _views.name_ranks(group.ranks)
     rows = _rows(group.frames[depth:])
-    return Branch(title, group.ranks, rows, state=group.state, condition=condition(group))
+    state = next(iter(group.rank_states), _OF_A_THREAD.get(group.state, group.state))
+    return Branch(title, group.ranks, rows, state=state, condition=condition(group))
 
 
 def _branches(groups: list["Group"], depth: int) -> list[Branch]:

@@ -47,7 +47,7 @@ class Part:
 
     def notes(self) -> list[str]:
         return [
-            f"{self.name} {_views.name_ranks(ranks_in(runs))}: {note}."
+            f"{_views.name_in(self.name, ranks_in(runs))}: {note}."
             for note, runs in self.merged["notes"].items()
         ]
 

@@ -36,7 +36,7 @@ class Difference:
             where = f"in {users[-1]}, down {where}"
         spend = "spends" if len(self.ranks) == 1 else "spend"
         return (
-            f"{self.mesh} {_views.name_ranks(self.ranks)} {spend} {self.share:.0%} of the time "
+            f"{_views.name_in(self.mesh, self.ranks)} {spend} {self.share:.0%} of the time "
             f"{where}; the others {self.others_share:.0%}"
         )
 
@@ -131,7 +131,7 @@ class Profile(_views.Report):
             )
             yield title, self._bars(mesh, None, narrowest)
         for odd in self.differences[:MOST_OWN_GRAPHS]:
-            title = f"{odd.mesh} {_views.name_ranks(odd.ranks)} alone"
+            title = f"{_views.name_in(odd.mesh, odd.ranks)} alone"
             yield title, self._bars(odd.mesh, {*odd.ranks}, narrowest)
 
     def _findings(self) -> list[str]:

@@ -1,5 +1,6 @@
 """`stacks` and `profile`: from a target to a report."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +41,8 @@ def stacks(
         from viceroy.stacks import _running_job
 
         return _running_job.read(job, native, locals, fold, timeout)
-    report = report_of(_read(target, stack_options.options(native, locals, fold), timeout))
+    parts, meshes = _read(target, stack_options.options(native, locals, fold), timeout)
+    report = dataclasses.replace(report_of(parts), _meshes=meshes)
     if not report.groups and not report.notes:
         report.notes.append(NO_MESHES)
     return report
@@ -58,11 +60,11 @@ def profile(
     _check("rate", rate, HIGHEST_RATE)
     result = Profile([], [], seconds, [])
     request = stack_options.options(native) | {"seconds": seconds, "rate": rate}
-    for part in _read(target, request, timeout=10):
+    for part in _read(target, request, timeout=10)[0]:
         for entry in part.merged["groups"]:
             group = part.group(entry)
             if group.state in ("dead", "no answer"):
-                result.notes.append(f"{part.name} {_views.name_ranks(group.ranks)}: {group.state}.")
+                result.notes.append(f"{_views.name_in(part.name, group.ranks)}: {group.state}.")
             elif entry["lead"]:
                 more = dict(entry["repeats"])
                 samples = {rank: 1 + more.get(rank, 0) for rank in group.ranks}
@@ -86,7 +88,7 @@ def _check(name: str, value: float, most: float) -> None:
         raise ValueError(f"{name} must be above 0{limit}, not {value}")
 
 
-def _read(target: Any, request: Json, timeout: float) -> list[Part]:
+def _read(target: Any, request: Json, timeout: float) -> tuple[list[Part], dict[str, Any]]:
     from viceroy.stacks._gather import read_meshes  # A job outside Viceroy needs no runtime.
 
     return read_meshes(target, request, timeout)

@@ -1,11 +1,13 @@
 """The result of one look at the stacks."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from viceroy import _views
 from viceroy._reports.frames import Frame
+from viceroy._views.states import STATES
 from viceroy.stacks import _layout
 
 
@@ -28,6 +30,9 @@ class Group:
     """Of the thread, task or child, with "#" for each number. Only in `Stacks.others`."""
     count: int = 1
     """How many such threads, tasks or children a rank has, at most."""
+    rank_states: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    """Its ranks by their states in the dashboard, the most troubling first. `%stacks` and
+    `viceroy stacks` fill it in, and show it in place of `state`."""
 
     def __repr__(self) -> str:
         where = f" in {self.frames[-1]}" if self.frames else ""
@@ -47,7 +52,25 @@ class Stacks(_views.Report):
     notes: list[str]
     """What is missing or was found in another way, and why."""
 
+    _meshes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """The target that each name of a mesh stands for."""
+
     _template = "stacks.html"
+
+    def _with_states(self, known: Mapping[tuple[str, int], str]) -> "Stacks":
+        """`known` is by mesh and rank."""
+
+        def named(group: Group) -> Group:
+            by_state = defaultdict(list)
+            for rank in group.ranks:
+                by_state[known.get((group.mesh, rank), "no answer")].append(rank)
+            found = {state: by_state[state] for state in STATES if state in by_state}
+            return dataclasses.replace(group, rank_states=found)
+
+        # A rank that could not be read, or has died, already says so.
+        kept = ("dead", "no answer", "stopped")
+        groups = [group if group.state in kept else named(group) for group in self.groups]
+        return dataclasses.replace(self, groups=groups)
 
     def _sections(self) -> list[_layout.Section]:
         meshes = dict.fromkeys(group.mesh for group in self.groups)

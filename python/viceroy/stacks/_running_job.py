@@ -18,7 +18,7 @@ def read(job: RunningJob, with_native: bool, locals: bool, fold: bool, timeout: 
     sources = found.sources()
     report = report_of([Part(world.name, _merge(world, fold), sources) for world in found.worlds])
     report.notes += [
-        f"{world.name} {_views.name_ranks(world.unseen)}: not found. They run on hosts that were "
+        f"{_views.name_in(world.name, world.unseen)}: not found. They run on hosts that were "
         "not read (see --hosts and --slurm-job), or have ended."
         for world in found.worlds
         if world.unseen

@@ -19,6 +19,7 @@ SHORTEST_SPAN = 0.25
 Json = dict[str, Any]
 #: By mesh and rank.
 Usage = dict[tuple[int, int], Json]
+Actors = set[tuple[int, int]]
 
 
 def top(target: Any = None) -> Top:
@@ -52,9 +53,9 @@ class Monitor:
         return Top(self._stalls.applied(ranks, meshes), time.time())
 
 
-def read_states(meshes: dict[str, Target]) -> list[RankStatus]:
-    """Without CPU use, which takes time to measure."""
-    return Stalls().applied(list(_read_ranks(meshes, {}, _read_usage(meshes))), meshes)
+def read_states(meshes: dict[str, Target], paused: Actors | None = None) -> list[RankStatus]:
+    """Without CPU use, which takes time to measure. `paused` saves asking the controller."""
+    return Stalls().applied(list(_read_ranks(meshes, {}, _read_usage(meshes), paused)), meshes)
 
 
 def _read_usage(meshes: dict[str, Target]) -> Usage:
@@ -66,25 +67,28 @@ def _read_usage(meshes: dict[str, Target]) -> Usage:
     }
 
 
-def _paused_actors() -> set[tuple[int, int]]:
+def _paused_actors() -> Actors:
     return {(stop.mesh, stop.rank) for stop in paused().stops}
 
 
-def _read_ranks(meshes: dict[str, Target], before: Usage, now: Usage) -> Iterator[RankStatus]:
-    paused = (from_controller(_paused_actors) if meshes else None) or set()
+def _read_ranks(
+    meshes: dict[str, Target], before: Usage, now: Usage, paused: Actors | None = None
+) -> Iterator[RankStatus]:
+    if paused is None:
+        paused = (from_controller(_paused_actors) if meshes else None) or set()
     for name, mesh in meshes.items():
         for answer in services.ask_agents(mesh, "procs", {}, HOST_TIMEOUT):
             procs = {proc["rank"]: proc for proc in answer.value or []}
             for rank in answer.ranks:
                 fields: Json
                 if answer.error:
-                    fields = {"state": "no answer"}
+                    fields = {"state": "no answer", "detail": answer.error}
                 elif rank not in procs:
                     fields = {"state": "dead", "detail": "its mesh was stopped"}
                 elif exit := procs[rank]["exit"]:
                     fields = {"state": "dead", "detail": _cause(exit), "pid": procs[rank]["pid"]}
                 elif (usage := now.get((mesh.id, rank))) is None:
-                    fields = {"state": "starting"}
+                    fields = {"state": "starting", "pid": procs[rank].get("pid")}
                 else:
                     fields = _activity(mesh, procs[rank], usage["time"], paused)
                     fields |= _use(usage, before.get((mesh.id, rank)))
@@ -97,7 +101,7 @@ def _cause(exit: Json) -> str:
     return f"signal {exit['signal']} ({signal.strsignal(exit['signal'])})"
 
 
-def _activity(mesh: Target, proc: Json, now: float, paused: set[tuple[int, int]]) -> Json:
+def _activity(mesh: Target, proc: Json, now: float, paused: Actors) -> Json:
     actors = [a for a in proc["actors"] if mesh.kind == "procs" or a["mesh"] == mesh.id]
     fields = {
         "state": "idle",

@@ -1,4 +1,5 @@
-"""Tells a rank that hangs, or waits for one, from a rank that runs. Only a diagnosis can."""
+"""Tells a rank that hangs, or waits for one, from a rank that runs, and one that has failed
+from one that is idle. That takes their ledgers."""
 
 import dataclasses
 import math
@@ -19,11 +20,27 @@ class Stalls:
     def __init__(self) -> None:
         self._diagnosed: dict[ProcId, str] = {}
         self._read_at = -math.inf
+        self._raised: dict[tuple[ProcId, int | None], bool] = {}  # By proc and messages handled.
 
     def applied(self, ranks: list[RankStatus], meshes: dict[str, Target]) -> list[RankStatus]:
         def proc_of(status: RankStatus) -> ProcId:
             return meshes[status.mesh].proc_mesh_id, meshes[status.mesh].proc_rank(status.rank)
 
+        idle = {(proc_of(each), each.done) for each in ranks if each.state == "idle" and each.done}
+        new = {proc for proc, _ in idle - self._raised.keys()}
+        read = _readings.read(new, depth=1) if new else {}
+        self._raised = {
+            key: _states.has_raised(read[key[0]].proc)
+            if key[0] in read
+            else self._raised.get(key, False)
+            for key in idle
+        }
+        ranks = [
+            dataclasses.replace(each, state="failed")
+            if each.state == "idle" and self._raised.get((proc_of(each), each.done))
+            else each
+            for each in ranks
+        ]
         at_work = [status for status in ranks if status.state in ("running", "waiting")]
         if not _has_stalled({proc_of(status): status.seconds or 0 for status in at_work}):
             self._read_at = -math.inf

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from viceroy._commands import actor_table
 from viceroy._debugger.session import server
-from viceroy._reports import actor_table
 
 
 def test_a_silent_controller_leaves_the_table_incomplete(procs, monkeypatch):

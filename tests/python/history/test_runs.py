@@ -42,7 +42,11 @@ def test_a_stall_is_saved_with_its_trace_and_reads_the_same_elsewhere(machine, t
 
     run = history.load(moved)
     assert run.ending == "killed"
-    assert run.stacks().to_json()["groups"] == live_stacks["groups"]
+    assert machine.json("stacks", "--from", moved)["groups"] == live_stacks["groups"]
+    states = {
+        state: ranks for g in live_stacks["groups"] for state, ranks in g["rank_states"].items()
+    }
+    assert states["hung"] == [1] and 0 in states["waiting"]
     assert [group.ranks for group in run.stacks("ranks 0:2").groups] == [[0], [1]]
     assert str(run.logs("1", grep="hang|use")).splitlines() == [
         f"[rank 1] cannot use '{'*' * len(SECRET)}'",

@@ -176,7 +176,7 @@ def test_ranks_on_other_hosts_are_not_called_dead(machine):
     pids = start(machine, "job", lambda rank: node | {"RANK": rank, "LOCAL_RANK": rank - 2}, [2])
     report = machine.viceroy("stacks", "--pid", pids[2])
     assert places(report) == {(2,): "block", (3,): "dead"}
-    assert any(note.startswith("ranks ranks 0,1: not found") for note in report["notes"])
+    assert any(note.startswith("ranks 0,1: not found") for note in report["notes"])
 
 
 def test_the_function_and_the_magic_in_the_jobs_own_parent(machine):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from daemons import until
 from kernel_client import Kernel, plain
 
 TRAINER = """\
@@ -64,11 +65,15 @@ def run(kernel, *words):
 
 
 def test_a_skipped_collective_shows_as_two_groups(kernel):
-    (shown,) = kernel.run("%stacks").displays
+    def stalled():  # A short wait in a collective is part of running.
+        (shown,) = kernel.run("%stacks").displays
+        return ": waiting" in shown["text/plain"] and shown
+
+    shown = until(stalled, "the stall")
     lines = shown["text/plain"].splitlines()
     assert lines[:4] == [
         "trainers: 4 ranks in 2 groups",
-        "├─ rank 2: waiting, idle (in no endpoint)",
+        "├─ rank 2: idle (in no endpoint)",
         "└─ ranks 0,1,3: waiting",
         "     Trainer.step (Cell In[1]:16)  loss.backward()",
     ]

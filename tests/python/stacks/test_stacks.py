@@ -120,7 +120,7 @@ def test_with_no_target_a_rank_that_left_stands_out_from_idle_procs(spawn_procs,
         ("trainers", [2]),
         ("trainers", [0, 1, 3]),
     ]
-    assert "rank 2: waiting, idle" in str(report)
+    assert "rank 2: idle" in str(report)
     assert report.notes[0].startswith("Idle: ") and report.notes[0].endswith(" ranks 0,1.")
 
 

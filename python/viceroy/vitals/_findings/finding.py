@@ -1,43 +1,28 @@
 """A finding, and the words that several kinds share."""
 
 import dataclasses
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from viceroy import _views
+from viceroy._reports import finding as shown
 from viceroy.vitals._readings import Reading
 
 type InFull = Callable[[Reading], Reading]
 """Gives all that a rank has kept."""
 
-_SHOWN = ("kind", "ranks", "message", "mesh", "victims", "details")
 
+@dataclass(frozen=True)
+class Finding(shown.Finding):
+    """With what the vitals need to follow it from one reading to the next."""
 
-@dataclass
-class Finding:
-    """It begins as one of a diagnosis does."""
-
-    kind: str
-    ranks: list[int]
-    message: str
-    mesh: str
-    victims: list[int]
-    details: list[str]
     proc_mesh_id: int
     procs: list[int]  # All that it concerns.
     fault: str  # The same as long as it is the same fault.
     series: str = ""  # In which it shows.
     step: int | None = None
     is_pending: bool = field(default=False)  # More is about to be known.
-
-    def __str__(self) -> str:
-        details = [textwrap.indent(block, "  ") for block in self.details]
-        return "\n".join([f"[{self.kind}] {self.message}", *details])
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SHOWN}
 
     def saved(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -66,8 +51,7 @@ def finding(
 def who(readings: Sequence[Reading]) -> str:
     """Such as "trainers ranks 0,2". The mesh of a torchrun script goes unnamed."""
     mesh = readings[0].mesh
-    ranks = _views.name_ranks(sorted({each.rank for each in readings if each.mesh == mesh}))
-    return ranks if mesh == "ranks" else f"{mesh} {ranks}"
+    return _views.name_in(mesh, sorted({each.rank for each in readings if each.mesh == mesh}))
 
 
 def subject(readings: Sequence[Reading]) -> str:

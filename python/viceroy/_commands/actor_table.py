@@ -1,13 +1,13 @@
 """The table of `viceroy ps`."""
 
 import dataclasses
-import signal
 from typing import Any
 
 from viceroy._debugger.session import server as host
 from viceroy._debugger.session.results import Stop
 from viceroy._runtime.core import services, targets
 from viceroy._views import Report
+from viceroy.top._monitor import read_states
 
 _CONTROLLER_TIMEOUT = 5.0
 
@@ -19,7 +19,7 @@ class Row:
     coordinates: dict[str, int]
     host: str
     pid: int | None
-    #: "running", "paused", "ended", "dead" or "unreachable".
+    #: A key of `viceroy._views.states.STATES`.
     state: str
     detail: str
 
@@ -67,27 +67,13 @@ def actors() -> Listing:
     everyone = [(mesh.id, rank) for mesh in meshes for rank in mesh.ranks]
     ended = stops is not None and _ask_controller("ended", everyone) or {}
     rows = []
-    for mesh in meshes:
-        for answer in services.ask_agents(mesh, "procs", {}):
-            procs = {proc["rank"]: proc for proc in answer.value or ()}
-            for rank in answer.ranks:
-                proc = procs.get(rank, {})
-                if answer.error:
-                    state = "unreachable", answer.error
-                elif end := proc.get("exit"):
-                    state = "dead", _describe_exit(end)
-                elif stop := paused.get((mesh.id, rank)):
-                    state = "paused", f"{stop.place} ({stop.cause})"
-                elif why := ended.get((mesh.id, rank)):
-                    state = "ended", why.partition("\n")[0]
-                else:
-                    state = "running", ""
-                place = mesh.coordinates(rank)
-                rows.append(Row(mesh.name, rank, place, answer.host, proc.get("pid"), *state))
+    by_id = {str(mesh.id): mesh for mesh in meshes}
+    for each in read_states(by_id, set(paused)):
+        mesh, detail = by_id[each.mesh], each.detail or each.endpoint
+        if stop := paused.get((mesh.id, each.rank)):
+            detail = f"{stop.place} ({stop.cause})"
+        elif each.state != "dead" and (why := ended.get((mesh.id, each.rank))):
+            detail = "its actor has ended: " + why.partition("\n")[0]
+        place = mesh.coordinates(each.rank)
+        rows.append(Row(mesh.name, each.rank, place, each.host, each.pid, each.state, detail))
     return Listing(rows, stops is not None)
-
-
-def _describe_exit(end: dict[str, Any]) -> str:
-    if end["signal"]:
-        return f"signal {end['signal']} ({signal.strsignal(end['signal'])})"
-    return f"exit code {end['code']}"
