@@ -59,6 +59,16 @@ def read_states(meshes: dict[str, Target], paused: Actors | None = None) -> list
 
 
 def _read_usage(meshes: dict[str, Target]) -> Usage:
+    """Whoever reads native stacks stops a proc for a moment, so a stop must be seen twice."""
+    found = _ask_usage(meshes)
+    if stopped := [key for key, usage in found.items() if usage["stopped"]]:
+        time.sleep(SHORTEST_SPAN)
+        again = _ask_usage(meshes)
+        found |= {key: again[key] for key in stopped if key in again}
+    return found
+
+
+def _ask_usage(meshes: dict[str, Target]) -> Usage:
     return {
         (mesh.id, usage["rank"]): usage
         for mesh in meshes.values()

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from daemons import until
 from kernel_client import Kernel
 
 CELL = """\
@@ -115,8 +116,11 @@ def test_the_command_line_debugs_a_running_torchrun_script(tmp_path):
                 assert done.returncode == 0, done.stderr
                 return done.stdout
 
-            rows = json.loads(run("ps", "--json"))
-            assert [row["state"] for row in rows] == ["running"] * 2
+            def both_running():  # One waits, for as long as the other starts or lacks a CPU.
+                rows = json.loads(run("ps", "--json"))
+                return [row["state"] for row in rows] == ["running"] * 2 and rows
+
+            rows = until(both_running, "both ranks to run")
             mesh = rows[0]["mesh"]
             run("break", mesh, "1", "train.py:9", "--if", "step > 0")
             # The client goes away, and the rank stays for the next one.
