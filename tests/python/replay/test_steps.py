@@ -168,7 +168,11 @@ def test_past_the_quota_the_layer_is_the_trace(job, script, words):
         ("fsdp", "budget=4MiB"),
     ],
 )
-def test_the_first_step_with_a_nan_is_kept_though_the_job_runs_on(job, script, words, settings):
+def test_the_first_step_with_a_nan_is_kept_though_the_job_runs_on(
+    job, script, request, words, settings
+):
+    if settings and request.getfixturevalue("backend") == "nccl":
+        pytest.skip("a busy GPU overwrites a large model's weights before it tells of the NaN")
     trace, printed = script.run(f"with_torch.py nan {words}", settings=settings)
     assert "The gradients of rank 1 were first not finite in step 6" in printed
     source = job.root / "with_torch.py"

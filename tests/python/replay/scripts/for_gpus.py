@@ -29,11 +29,11 @@ for step in range(int(os.environ["FAIL_STEP"]) + 2):
     with torch.autocast(device_type="cuda", dtype=dtype):
         loss = nn.functional.cross_entropy(model(tokens[:-1]), tokens[1:])
     torch.cuda.nvtx.range_pop()
-    scaler.scale(loss).backward()
     if plant.is_due(step) and "assert" in sys.argv:
         shift = torch.full((1,), 10**6, device=device)
-        picked = model.module[0].weight.grad[shift]
+        picked = model.module[0].weight[shift]
         print(picked.sum().item())
+    scaler.scale(loss).backward()
     plant.check(step, loss)
     scaler.step(optimizer)
     scaler.update()
