@@ -219,7 +219,6 @@ def test_a_hung_job_is_attached_to_and_seen_in_the_dashboard(hung_job, code, pag
     screenshot("vscode-dashboard-attached")
 
     # Another rank is shown in the same session.
-    page.locator(".tab", has_text="Viceroy").click()
     panel.get_by_label("rank 0: ").first.click()
     panel.get_by_role("button", name="Attach").click()
     expect(code.row("Variables", "Locals of rank 0")).to_be_visible()
