@@ -119,8 +119,11 @@ workers.share.call(4).get()"""
 
 
 def answer(page, text):
-    page.locator(".jp-Stdin-input").fill(text)
-    page.keyboard.press("Enter")
+    """JupyterLab keeps an answered box for a moment, beside the next one."""
+    box = page.wait_for_selector(".jp-Stdin-input")
+    box.fill(text)
+    box.press("Enter")
+    page.wait_for_function("box => !box.isConnected", arg=box)
 
 
 def test_an_errors_buttons_debug_it_and_replay_it(page, open_notebook):
