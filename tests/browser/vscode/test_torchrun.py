@@ -20,14 +20,14 @@ import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
-rank, is_ready = dist.get_rank(), False
+rank = dist.get_rank()
 model = torch.nn.Linear(4, 2)
 loss = torch.tensor(rank + 0.5)
 dist.barrier()
 out = model(torch.ones(4))  # first
 dist.all_reduce(out.detach())  # reduces
 print("polling", flush=True)
-while rank == 1 and not is_ready:
+while rank == 1 and not os.path.exists("ready"):
     time.sleep(0.1)
 dist.barrier()  # waits
 batch = torch.ones(3, 4 + rank)  # before
@@ -90,7 +90,7 @@ def break_at(code, ranks_by_line):
         code.answer("Ranks that stop at line", ranks)
 
 
-def test_from_f5_through_a_hang_and_an_error_to_the_trace(code, page, screenshot):
+def test_from_f5_through_a_hang_and_an_error_to_the_trace(code, page, folder, screenshot):
     break_at(code, {FIRST: "7", REDUCES: "rank 1"})
     page.keyboard.press("F5")
     code.answer("How many ranks run train.py?", "2")
@@ -122,11 +122,13 @@ def test_from_f5_through_a_hang_and_an_error_to_the_trace(code, page, screenshot
     code.tool("Pause")
     for rank in (0, 1):
         expect(code.row("Call Stack", f"rank {rank}")).to_contain_text("Paused")
-    code.enter("@1 is_ready = True; rank + 50")
+    (folder / "ready").touch()
+    code.enter("@1 rank + 50")
     expect(page.locator(".repl")).to_contain_text("rank 1: 51")
     code.tool("Continue")
 
     expect(page.locator(".exception-widget")).to_contain_text("cannot be multiplied")
+    (folder / "ready").unlink()
     code.in_both_themes(screenshot, "vscode-error")
     code.command("Remove All Breakpoints")
     code.tool("Continue")
@@ -233,4 +235,4 @@ def test_a_hung_job_is_attached_to_and_seen_in_the_dashboard(hung_job, code, pag
     code.tool("Pause")
     for rank in (0, 1):
         expect(code.row("Call Stack", f"rank {rank}")).to_contain_text("Paused")
-    expect(code.row("Variables", "is_ready")).to_contain_text("False")
+    expect(code.row("Variables", "loss")).to_contain_text("Tensor(")
