@@ -142,7 +142,7 @@ def test_from_f5_through_a_hang_and_an_error_to_the_trace(code, page, folder, sc
     code.command("Viceroy: Replay a Recent Trace")
     expect(code.picker).to_contain_text("viceroy run --nproc-per-node 2")
     screenshot("vscode-recent")
-    code.choose("Replay a recent trace", "rank 1")
+    page.keyboard.press("Enter")  # The newest. The stall has left one too.
     expect(page.locator(".exception-widget")).to_contain_text("cannot be multiplied")
     code.tool("Step Back")
     code.expect_frame(BEFORE)
