@@ -52,7 +52,7 @@ class _Autograd:
     module = "torch.autograd.graph"
     engine = Name("torch.autograd:Variable._execution_engine", COLLECTIVES)
     #: -1 outside a backward pass.
-    backward_id = Name("torch._C:_current_graph_task_id", COLLECTIVES, CAPTURE)
+    backward_id = Name("torch._C:_current_graph_task_id", COLLECTIVES, CAPTURE, PARALLELIZE)
     current_node = Name("torch._C:_current_autograd_node", NAN_ORIGIN)
     backward_function = Word("torch.autograd.graph:_engine_run_backward", REPLAY)
 

@@ -149,6 +149,8 @@ def parallelize[M: nn.Module](
         stored.load(model)
     if stored or values:
         lines.append(f"  weights from {stored.path if stored else values and values.describe()}")
+    if stored and stored.unused:
+        lines.append(f"  not in the model, so not loaded: {_structure.name_some(stored.unused)}")
     if split.stage:
         split.stage.install()
     elif tensors:

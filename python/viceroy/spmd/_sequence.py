@@ -1,16 +1,21 @@
 """Splits the sequence under `tp`: of what all ranks hold alike, each stores only its own tokens.
 
 The backward pass needs three such things: what a norm computes, which includes the residual stream
-that it is given; dropout's masks; and the input of the columns. A norm runs on a rank's tokens, in
-the layout of torch's `SequenceParallel`. The other two are gathered again in the backward pass.
+that it is given; dropout's masks; and the input of the columns. A norm's gradients come from a run
+on a rank's tokens, in the layout of torch's `SequenceParallel`. The other two are gathered again.
 
 Every module still takes and gives whole, plain tensors. So the code between modules may mix
-positions in any way, and a hook or a debugger may read a tensor on one rank alone.
+positions in any way, and a hook or a debugger may read a tensor on one rank alone. All the added
+collectives are in the backward pass, so one rank alone may also call any of these layers.
 """
 
 import copy
+import functools
+import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -26,6 +31,7 @@ from viceroy.spmd._structure import Stack
 from viceroy.spmd._tensor_plan import BlockPlan, with_attributes
 
 _TRIAL_SIDES = (3, 67)  # Of a trial's batch and its length, in either order.
+_MOST_INPUTS = 8  # That a group's columns remember, if its row is never called.
 
 
 @dataclass(frozen=True)
@@ -112,20 +118,51 @@ def _as_batch(rows: torch.Tensor, dimensions: int) -> torch.Tensor:
     return rows[(None,) * (dimensions - 2)]
 
 
-def _is_worth_splitting(tensor: Any, mesh: DeviceMesh) -> bool:
-    """Whether anything is stored, and each rank would get a token. A compiler chooses for itself
-    what to store."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return False
-    if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.dim() < 2:
-        return False
-    count = int(tensor.shape[:-1].numel())
-    return bool(-(-count // mesh.size()) * (mesh.size() - 1) < count)
+@functools.cache
+def _code_of_compiled_calls() -> CodeType:
+    code: CodeType = torch.compile(lambda: None, backend="eager").__code__
+    return code
+
+
+def _is_under_compile() -> bool:
+    frame: FrameType | None = sys._getframe()
+    code = _code_of_compiled_calls()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+class Splitter:
+    """Decides whether a layer's call is split, and gives every rank the same answer.
+
+    A compiler chooses for itself what to store, so nothing under `torch.compile` is split. That
+    includes what runs uncompiled there, as it does on a rank that has a breakpoint or has reached
+    the limit of recompilations: its peers may be running the compiled code."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+        self._was_under_compile = False
+
+    def takes(self, tensor: Any) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        is_under_compile = _is_under_compile()
+        if _torch.autograd.backward_id() == -1:  # Otherwise a checkpoint is repeating the call.
+            self._was_under_compile = is_under_compile
+        if is_under_compile or self._was_under_compile or not torch.is_grad_enabled():
+            return False
+        if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.dim() < 2:
+            return False
+        count, ranks = int(tensor.shape[:-1].numel()), self.mesh.size()
+        return bool(-(-count // ranks) * (ranks - 1) < count)  # Each rank must get a token.
 
 
 def _own_tokens(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """A copy, as rows. Batch and length count as one dimension, so either may come first."""
-    return move(tensor.flatten(0, -2).contiguous(), mesh, Replicate(), Shard(0))
+    rows = tensor.flatten(0, -2).contiguous()
+    if torch.is_grad_enabled() and rows.requires_grad:
+        return move(rows, mesh, Replicate(), Shard(0))
+    return rows.chunk(mesh.size())[mesh.get_local_rank()].clone()  # The same, in less time.
 
 
 def _all_tokens(rows: torch.Tensor, mesh: DeviceMesh, shape: torch.Size) -> torch.Tensor:
@@ -136,23 +173,37 @@ def _all_tokens(rows: torch.Tensor, mesh: DeviceMesh, shape: torch.Size) -> torc
 
 
 def norm(
-    module: nn.Module, tried: torch.Size, mesh: DeviceMesh, forward: Any, /, *args: Any, **more: Any
+    module: nn.Module, tried: torch.Size, split: Splitter, forward: Any, /, *args: Any, **more: Any
 ) -> Any:
     given = args[0] if len(args) == 1 and not more else None
-    if given is None or not _is_worth_splitting(given, mesh) or not given.requires_grad:
+    if given is None or not split.takes(given) or not given.requires_grad:
         return forward(*args, **more)
     if (given.dim(), given.shape[-1]) != (len(tried), tried[-1]):
         return forward(given)
+    mesh = split.mesh
     names = [name for name, each in _torch.module.parameters_of(module).items() if each is not None]
     with with_attributes(module, {name: fan_out(getattr(module, name), mesh) for name in names}):
-        result = forward(_as_batch(_own_tokens(given, mesh), given.dim()))
-    return _all_tokens(result.flatten(0, -2), mesh, given.shape).clone()
+        own = forward(_as_batch(_own_tokens(given, mesh), given.dim()))
+    return _WholeNorm.apply(own.flatten(0, -2), functools.partial(forward, given), mesh)
 
 
-def dropout(module: nn.Module, mesh: DeviceMesh, forward: Any, /, input: Any) -> Any:
+class _WholeNorm(torch.autograd.Function):  # type: ignore[misc]
+    """Computes all tokens' results, storing nothing, where gathering them would need the peers."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, compute: Any, mesh: DeviceMesh) -> Any:
+        ctx.mesh = mesh
+        return compute().detach()  # A view could not be changed.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return _own_tokens(gradient, ctx.mesh), None, None
+
+
+def dropout(module: nn.Module, split: Splitter, forward: Any, /, input: Any) -> Any:
     drops = module.training and 0 < module.p < 1 and not module.inplace
-    if drops and _is_worth_splitting(input, mesh) and input.requires_grad:
-        return _Dropout.apply(input, module.p, mesh)
+    if drops and split.takes(input) and input.requires_grad:
+        return _Dropout.apply(input, module.p, split.mesh)
     return forward(input)
 
 
@@ -187,30 +238,28 @@ class _Gathered:
         return whole
 
 
-class Columns:
+class Columns(Splitter):
     """The linear layers of a group. Those that get the same input store it once, and sum its
-    gradient over the ranks once."""
+    gradient over the ranks once. A further call, on one rank, does not change which do."""
 
-    def __init__(self, mesh: DeviceMesh, count: int) -> None:
-        self._mesh, self._count = mesh, count
-        self._calls = 0
-        self._last: tuple[Any, ...] = ()
+    def __init__(self, mesh: DeviceMesh, remembers: bool = True) -> None:
+        super().__init__(mesh)
+        self._inputs: deque[tuple[Any, ...]] = deque(maxlen=_MOST_INPUTS if remembers else 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_calls": 0, "_last": ()}
+        return vars(self) | {"_inputs": deque(maxlen=self._inputs.maxlen)}
 
-    def takes(self, input: torch.Tensor) -> bool:
-        return _is_worth_splitting(input, self._mesh)
+    def forget(self) -> None:
+        if not torch.compiler.is_compiling():
+            self._inputs.clear()
 
     def linear(self, input: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         version = _torch.tensor.version(input)
-        if not self._last or self._last[0] is not input or self._last[1] != version:
-            rows = _own_tokens(input.detach(), self._mesh)
-            self._last = input, version, fan_out(input, self._mesh), rows, _Gathered(self._mesh)
-        shared = self._last[2:]
-        self._calls = (self._calls + 1) % self._count
-        if not self._calls:
-            self._last = ()
+        same = (each[2:] for each in self._inputs if each[0] is input and each[1] == version)
+        if not (shared := next(same, ())):
+            rows = _own_tokens(input.detach(), self.mesh)
+            shared = fan_out(input, self.mesh), rows, _Gathered(self.mesh)
+            self._inputs.append((input, version, *shared))
         if not weight.requires_grad:  # Then torch stores no input.
             return functional.linear(shared[0], weight, bias)
         return _Linear.apply(weight, bias, *shared)

@@ -58,9 +58,9 @@ def apply(
     by_tokens = sequence is not None
     if sequence:
         for module, shape in sequence.norms.items():
-            _wrap_forward(module, _sequence.norm, module, shape, mesh)
+            _wrap_forward(module, _sequence.norm, module, shape, _sequence.Splitter(mesh))
         for module in sequence.dropouts:
-            _wrap_forward(module, _sequence.dropout, module, mesh)
+            _wrap_forward(module, _sequence.dropout, module, _sequence.Splitter(mesh))
     for name, axis in outer.items():  # Those of other stages have no weight.
         if "weight" in _torch.module.parameters_of(module := model.get_submodule(name)):
             layouts |= _split_outer(module, axis, mesh, by_tokens)
@@ -148,7 +148,7 @@ def _split_outer(
         _wrap_forward(module, _gathered, mesh)
         return {module.weight: _Layout(1)}
     if axis:
-        _wrap_forward(module, _row, mesh, Group((), "", ""))
+        _wrap_forward(module, _row, None, mesh, Group((), "", ""))
     else:
         _split_columns([module], Group((), "", ""), mesh, by_tokens)
     bias = _Layout(added_once=True) if axis else _Layout(0)
@@ -166,11 +166,11 @@ def _split_group(
     for column in map(block.get_submodule, group.columns):
         layouts[column.weight] = _Layout(output_axis(column), group.parts)
         layouts[column.bias] = _Layout(0, group.parts)
-    _split_columns([*map(block.get_submodule, group.columns)], group, mesh, by_tokens)
+    columns = _split_columns([*map(block.get_submodule, group.columns)], group, mesh, by_tokens)
     row = block.get_submodule(group.row)
     layouts[row.weight] = _Layout(0 if output_axis(row) else 1)
     layouts[row.bias] = _Layout(added_once=True)
-    _wrap_forward(row, _row, mesh, group)
+    _wrap_forward(row, _row, columns, mesh, group)
     for column in map(block.get_submodule, group.columns):
         if hasattr(column, "nf"):  # Transformers' Conv1D shapes its output by this.
             column.nf //= mesh.size()
@@ -192,10 +192,11 @@ def _narrowed(size: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _split_columns(
     layers: list[nn.Module], group: Group, mesh: DeviceMesh, by_tokens: bool
-) -> None:
-    columns = _sequence.Columns(mesh, len(layers)) if by_tokens else None
+) -> _sequence.Columns | None:
+    columns = _sequence.Columns(mesh, remembers=len(layers) > 1) if by_tokens else None
     for layer in layers:
         _wrap_forward(layer, _column, layer, output_axis(layer), columns, mesh, group)
+    return columns
 
 
 def _column(
@@ -216,7 +217,11 @@ def _column(
     return output if group.local else move(output, mesh, Shard(-1), Replicate()).clone()
 
 
-def _row(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
+def _row(
+    columns: _sequence.Columns | None, mesh: DeviceMesh, group: Group, forward: Any, /, input: Any
+) -> Any:
+    if columns:
+        columns.forget()
     share = input if group.local else move(input, mesh, Replicate(), Shard(-1))
     return summed(forward(share), mesh).clone()  # The caller may change it in place.
 
@@ -224,7 +229,8 @@ def _row(mesh: DeviceMesh, group: Group, forward: Any, /, input: Any) -> Any:
 def _split_attention(
     module: nn.Module, mesh: DeviceMesh, by_tokens: bool
 ) -> dict[nn.Parameter, _Layout]:
-    module.forward = functools.partial(_attend, module, mesh, by_tokens)
+    split = _sequence.Splitter(mesh) if by_tokens else None
+    module.forward = functools.partial(_attend, module, mesh, split)
     # torch's layers then leave their fused path, which would read the weights for itself.
     module.register_forward_pre_hook(_nothing)
     return {
@@ -241,7 +247,7 @@ def _nothing(*_: Any) -> None: ...
 def _attend(
     module: nn.Module,
     mesh: DeviceMesh,
-    by_tokens: bool,
+    split: _sequence.Splitter | None,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -257,9 +263,10 @@ def _attend(
     def batch_first(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[None] if not batched else tensor.transpose(0, 0 if module.batch_first else 1)
 
-    columns, linear = _sequence.Columns(mesh, 3), functional.linear
-    if by_tokens and all(map(columns.takes, (query, key, value))):
-        inputs, linear = {each: batch_first(each) for each in (query, key, value)}, columns.linear
+    linear = functional.linear
+    if split and all(map(split.takes, (query, key, value))):
+        inputs = {each: batch_first(each) for each in (query, key, value)}
+        linear = _sequence.Columns(mesh).linear
     else:
         inputs = {each: batch_first(fan_out(each, mesh)) for each in (query, key, value)}
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)

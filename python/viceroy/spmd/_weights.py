@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,14 +19,22 @@ class Weights:
     def __init__(self, path: str | os.PathLike[str], model: nn.Module) -> None:
         """Before `model` is split. Raises unless the files have all of its state, in its shapes."""
         self.path = Path(path).expanduser().absolute()
-        with self._reader() as reader:
-            stored = reader.read_metadata().state_dict_metadata
+        stored: dict[str, Any] = {}
+        for source in self._sources():
+            with _reader([source]) as reader:
+                try:
+                    stored |= reader.read_metadata().state_dict_metadata
+                except Exception as error:
+                    raise CannotSplit(f"{source} cannot be read: {error}") from error
         state = model.state_dict(keep_vars=True)
         spell = _spelling(list(state), list(stored))
         # A tied weight is often stored under just one of its names.
         found = {id(each): spell(name) for name, each in state.items() if spell(name) in stored}
         #: For each of the model's names, the one in the files.
         self.keys = {name: found[id(each)] for name, each in state.items() if id(each) in found}
+        used = set(map(spell, state))
+        #: What the files have beside the model's names, as those of a deeper model do.
+        self.unused = [key for key in stored if key.startswith(spell("")) and key not in used]
         faults = []
         if missing := [name for name in state if name not in self.keys]:
             faults.append(f"lacks {name_some(missing)}")
@@ -38,26 +47,33 @@ class Weights:
         if faults:
             raise CannotSplit(f"{path} is not of this model: it {', and '.join(faults)}")
 
-    @contextlib.contextmanager
-    def _reader(self) -> Iterator[Any]:
+    def _sources(self) -> list[Path]:
         if (self.path / ".metadata").exists():
-            yield checkpoint.FileSystemReader(self.path)
-            return
+            return [self.path]
         files = sorted(self.path.glob("*.safetensors")) if self.path.is_dir() else [self.path]
         if not (files and files[0].suffix == ".safetensors" and files[0].exists()):
             raise FileNotFoundError(
                 f"{self.path} is no .safetensors file, folder of such, or distributed checkpoint"
             )
-        with tempfile.TemporaryDirectory() as folder:  # torch reads all that a folder has.
-            for file in files:
-                Path(folder, file.name).symlink_to(file)
-            yield checkpoint.HuggingFaceStorageReader(folder)
+        return files
 
     def load(self, model: nn.Module) -> None:
         """Each rank reads by itself, and only what it holds."""
         state = {self.keys[name]: each for name, each in model.state_dict().items()}
-        with self._reader() as reader:
+        with _reader(self._sources()) as reader, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is ")  # It says so of `no_dist`.
             checkpoint.load(state, storage_reader=reader, no_dist=True)
+
+
+@contextlib.contextmanager
+def _reader(sources: list[Path]) -> Iterator[Any]:
+    if sources[0].is_dir():
+        yield checkpoint.FileSystemReader(sources[0])
+        return
+    with tempfile.TemporaryDirectory() as folder:  # torch reads all that a folder has.
+        for file in sources:
+            Path(folder, file.name).symlink_to(file)
+        yield checkpoint.HuggingFaceStorageReader(folder)
 
 
 def _spelling(names: list[str], stored: list[str]) -> Any:

@@ -69,7 +69,8 @@ def test_a_model_on_meta_loads_its_shards(run, tmp_path, sizes, make, kind):
         assert_trains_alike(mesh, model, alone)
         return plan
 
-    assert "every rank computes" not in run(sizes, program)[0]
+    plan = run(sizes, program)[0]
+    assert "every rank computes" not in plan and "not loaded" not in plan
 
 
 def test_a_model_on_meta_gets_the_same_weights_on_any_mesh(run):
@@ -103,6 +104,12 @@ def test_what_has_no_value_or_the_wrong_one_is_named(run, tmp_path):
     told = refusal(models.GPT, weights=tmp_path)
     assert "lacks h.3.ln_1.weight" in told and "ln_f.weight as [5], not [16]" in told
     assert "is no .safetensors file" in refusal(models.GPT, weights=path.with_name("none"))
+    deeper = tmp_path / "deeper.safetensors"
+    save_model(models.GPT(layers=5), deeper)
+    plans = run({"dp": 2, "tp": 2}, lambda mesh: from_meta(mesh, models.GPT, weights=deeper)[1])
+    assert "not loaded: h.4." in plans[0]
+    deeper.write_bytes(deeper.read_bytes()[:-9])
+    assert f"{deeper} cannot be read" in refusal(models.GPT, weights=tmp_path)
     assert "nothing gives a value to h.0.attn.future" in refusal(models.GPT)
 
 

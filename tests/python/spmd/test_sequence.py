@@ -162,3 +162,56 @@ def test_hooks_on_one_rank_see_whole_tensors_and_autocast_works(run):
             assert (got - expected).norm() < 0.1 * expected.norm()
 
     run({"tp": 4}, program)
+
+
+def assert_same_gradients(model, alone, called):
+    tokens = models.batch(0)
+    for each in (alone, called):
+        models.loss_of(each, tokens).backward()
+    for name, each in model.named_parameters():
+        torch.testing.assert_close(whole(each.grad), alone.get_parameter(name).grad, msg=name)
+
+
+def test_one_rank_alone_may_call_a_norm_or_a_column_in_the_middle_of_a_pass(run):
+    def program(mesh):
+        alone, model, _ = split(mesh, models.Llama)
+        block = model.layers["0"]
+
+        def look(module, args):
+            block.attention.wv(model.norm(args[0]))
+            with torch.no_grad():
+                model.norm(args[0])
+
+        if mesh.get_rank() == 0:
+            block.attention.wk.register_forward_pre_hook(look)
+        assert_same_gradients(model, alone, model)
+
+    run({"tp": 2}, program)
+
+
+def one_block():
+    model = models.Llama()
+    model.layers = nn.ModuleDict({"0": model.layers["0"]})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "backend", "blocks"),
+    [
+        (one_block, "eager", False),
+        pytest.param(one_block, "aot_eager", False, marks=exhaustive),
+        pytest.param(one_block, "aot_eager", True, marks=exhaustive),
+        pytest.param(lambda: models.CheckpointedGPT(1), "aot_eager", False, marks=exhaustive),
+    ],
+)
+def test_one_rank_may_run_uncompiled_as_it_does_with_a_breakpoint(run, make, backend, blocks):
+    def program(mesh):
+        torch.compiler.reset()
+        alone, model, _ = split(mesh, make)
+        if blocks:
+            model.layers["0"].compile(backend=backend)
+        called = model if blocks else torch.compile(model, backend=backend)
+        with torch.compiler.set_stance("force_eager" if mesh.get_rank() else "default"):
+            assert_same_gradients(model, alone, called)
+
+    run({"tp": 2}, program)
