@@ -39,17 +39,20 @@ async function openTrace(uri: vscode.Uri, panel: vscode.WebviewPanel): Promise<v
 interface PastRun {
   pid: number;
   command: string;
-  started: number;
   ending: string;
   finding: string;
   error: string;
   traces: string[];
 }
 
-/** A run may have left one trace at a stall, and another as it failed. Their names have the time. */
+/** "2030-01-31 17:05:09", from a trace's file name. A run may leave one at a stall, and more later. */
+function savedAt(file: string): string {
+  const named = /.*-rank\d+-(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-.*/;
+  return named.test(file) ? file.replace(named, "$1-$2-$3 $4:$5:$6") : "";
+}
+
 function newestFirst(one: string, other: string): number {
-  const time = (file: string) => path.basename(file).replace(/.*-rank\d+-/, "");
-  return time(other).localeCompare(time(one));
+  return savedAt(other).localeCompare(savedAt(one));
 }
 
 /** "trainers rank 3", from a trace's file name. */
@@ -74,7 +77,7 @@ async function openRecent(): Promise<void> {
     run.traces.sort(newestFirst).map((file) => ({
       file,
       label: whose(file),
-      description: `${new Date(run.started * 1000).toLocaleString()}  ${run.command}`,
+      description: `${savedAt(file)}  ${run.command}`,
       detail: outcomeOf(run),
     })),
   );
