@@ -201,7 +201,8 @@ class CollectiveWriter {
       call_method(recorder, "stop_for"_id, error);
     }
     current_.attr("journal"_id) = journal;
-    if ((uncharged_ += thread_seconds() - began) > kSecondsWorthCharging)
+    uncharged_ += thread_seconds() - began;
+    if (uncharged_ > kSecondsWorthCharging)
       call_method(recorder, "charge"_id, py::float_(std::exchange(uncharged_, 0)));
   }
 

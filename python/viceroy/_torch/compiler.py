@@ -34,7 +34,8 @@ class _Dynamo:
     #: Dynamo makes one for the function that it compiles, and one for each that it inlines.
     OutermostTranslator = Name(_TRANSLATOR, COMPILED_BREAKPOINTS)
     translated_code = Field(_TRANSLATOR + "Base.f_code", COMPILED_BREAKPOINTS)
-    untraced_classes = Name(
+    settings = Name("torch._dynamo:config", PARALLELIZE)
+    untraced_classes = Field(
         "torch._dynamo:config.nontraceable_tensor_subclasses", PARALLELIZE, since=(2, 8)
     )
 
@@ -74,5 +75,6 @@ def compiles_backward() -> bool:
 
 
 def never_trace_tensors_of(subclass: type) -> None:
+    """In the current context."""
     if version() >= (2, 8):  # Before that it traced only the subclasses that it was told to.
-        dynamo.untraced_classes.add(subclass)
+        dynamo.untraced_classes(dynamo.settings).add(subclass)

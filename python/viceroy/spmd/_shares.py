@@ -61,12 +61,11 @@ class Share(torch.Tensor):  # type: ignore[misc]
             return _marked(result, cls)
 
 
-# Dynamo gets attributes of a subclass wrong, so it must leave code that has a share uncompiled.
-_torch.never_trace_tensors_of(Share)
-
-
 @_uncompiled
 def as_share(tensor: torch.Tensor) -> Any:
+    # Dynamo gets attributes of a subclass wrong, so it must leave code that has a share uncompiled.
+    # Its settings are those of a context, and each actor has its own.
+    _torch.never_trace_tensors_of(Share)
     return tensor.as_subclass(Share)
 
 

@@ -1,6 +1,7 @@
 """Under `tp`, what a rank alone holds has its own dropout masks, and what all hold has one."""
 
 import functools
+import importlib
 import itertools
 
 import pytest
@@ -256,6 +257,10 @@ def test_a_compiled_model_has_the_same_masks_and_without_dropout_is_one_graph(ru
 
 def test_a_compiled_function_may_be_given_a_share(run):
     def program(mesh):
+        # As in a proc's second actor, which has settings of its own.
+        settings = importlib.import_module("torch._dynamo").__dict__["config"]
+        if hasattr(settings, "nontraceable_tensor_subclasses"):
+            settings.nontraceable_tensor_subclasses = set()
         drop = torch.compile(lambda x: F.dropout(x[..., : x.shape[-1]], 0.5), backend="eager")
         return masks_of(mesh, drop)
 
