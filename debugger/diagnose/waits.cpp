@@ -246,8 +246,10 @@ void Waits::find_missing(Wait& wait) const {
     bool missing = member.making == nullptr;
     if (wait.kind == Wait::Kind::collective) {
       const Entry* theirs = member.find(wait.entry->sequence);
-      missing = member.entered < wait.entry->sequence ||
-                (is_lost(*member.proc) && theirs != nullptr && theirs->state != State::finished);
+      // A collective is counted just before its entry is written.
+      const bool is_inside = theirs == nullptr ? member.entered == wait.entry->sequence
+                                               : theirs->state != State::finished;
+      missing = member.entered < wait.entry->sequence || (is_lost(*member.proc) && is_inside);
     }
     if (missing) wait.missing.push_back(counterpart(*job_, *member.proc, wait));
   }

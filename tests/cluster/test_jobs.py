@@ -205,7 +205,7 @@ def test_monarchs_names_are_there_or_say_that_they_are_not(run_script):
         for lacking in (spmd.serve, job.gather_mount):
             pytest.raises(NotImplementedError, lacking).match("Viceroy does not have")
         with pytest.raises(ImportError, match="Viceroy does not have"):
-            from monarch.job import service_proc_addr
+            from monarch.job import NoSuchJob
     """)
     assert done.returncode == 0, done.stderr
 

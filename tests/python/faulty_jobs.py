@@ -228,5 +228,5 @@ def segfault(rank):
 
 def stopped_by_a_signal(rank):
     if rank == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
     dist.barrier()

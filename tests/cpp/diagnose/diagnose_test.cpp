@@ -121,6 +121,15 @@ TEST_F(DiagnoseTest, BlamesTheNetworkWhenAllEnteredAndNoneFinished) {
   EXPECT_TRUE(diagnose(job).findings.empty());
 }
 
+TEST_F(DiagnoseTest, BlamesARankThatWasStoppedBeforeItCouldWriteItsEntry) {
+  make_mesh(4, false);
+  for (Rank rank = 0; rank < 4; ++rank) all_reduce(rank, State::waiting, 940);
+  proc(1).ledger.collectives.clear();
+  proc(1).frozen = true;
+  expect_first(Kind::frozen, {1}, {"Ranks 0,2,3 have waited"});
+  EXPECT_EQ(findings.size(), 1);
+}
+
 TEST_F(DiagnoseTest, WorkQueuedBehindARunningStreamIsHealthy) {
   make_mesh(4, true);
   for (Rank rank = 0; rank < 4; ++rank) {

@@ -146,7 +146,7 @@ class Slow(models.GPTBlock):
 
 def test_slow_blocks_get_a_shorter_stage_on_every_rank(run):
     def make():
-        blocks = [Slow(300 if at < 2 else 0) for at in range(6)]
+        blocks = [Slow(1500 if at < 2 else 0) for at in range(6)]
         return nn.Sequential(nn.Embedding(23, 16), *blocks, nn.Linear(16, 23))
 
     def program(mesh):
