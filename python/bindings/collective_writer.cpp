@@ -69,8 +69,9 @@ std::string signature(py::handle collective) {
 /// The digest of `most` elements of a float32 tensor on the host: the first, or evenly spaced ones.
 /// None for any other tensor, which takes torch's operators.
 py::object digest_of_floats(py::handle tensor, std::size_t most, bool first) {
-  const auto bytes =
-      dtype_of(tensor).format == viceroy::ledger::Format::float32 ? bytes_of(tensor) : std::nullopt;
+  if (!has_plain_type(tensor) || dtype_of(tensor).format != viceroy::ledger::Format::float32)
+    return py::none();
+  const auto bytes = bytes_of(tensor);
   if (!bytes) return py::none();
   std::span numbers(reinterpret_cast<const float*>(bytes->data()), bytes->size() / sizeof(float));
   if (first) numbers = numbers.first(std::min(most, numbers.size()));

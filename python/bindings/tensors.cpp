@@ -55,10 +55,13 @@ const Dtype& dtype_of(py::handle tensor) {
   return dtypes->emplace(dtype.ptr(), std::move(known)).first->second;
 }
 
-std::optional<std::string_view> bytes_of(py::handle tensor) {
+bool has_plain_type(py::handle tensor) {
   const py::handle type = py::type::handle_of(tensor);
-  if (!(type.is(plain().tensor) || type.is(plain().parameter)) ||
-      !is_true(get(tensor, "is_cpu"_id)) || !get(tensor, "layout"_id).is(plain().layout) ||
+  return type.is(plain().tensor) || type.is(plain().parameter);
+}
+
+std::optional<std::string_view> bytes_of(py::handle tensor) {
+  if (!is_true(get(tensor, "is_cpu"_id)) || !get(tensor, "layout"_id).is(plain().layout) ||
       !is_true(call_method(tensor, "is_contiguous"_id)) ||
       is_true(call_method(tensor, "is_neg"_id)) ||
       (!dtype_of(tensor).format && is_true(call_method(tensor, "is_conj"_id))))

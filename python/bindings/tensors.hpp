@@ -25,6 +25,8 @@ inline std::int64_t elements_of(pybind11::handle tensor) {
   return integer(call_method(tensor, "numel"_id));
 }
 
-/// Its elements in row-major order, if they lie so in host memory. Nothing for a subclass.
+/// Whether it is a `Tensor` or a `Parameter`, and no subclass.
+bool has_plain_type(pybind11::handle tensor);
+/// Its elements in row-major order, if they lie so in host memory.
 std::optional<std::string_view> bytes_of(pybind11::handle tensor);
 }  // namespace viceroy::bindings

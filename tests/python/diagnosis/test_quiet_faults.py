@@ -32,6 +32,16 @@ def test_names_the_culprit_of(world, expect, program):
     expect(ranks, *QUIET[program])
 
 
+def test_a_nan_in_a_subclass_of_tensor_is_found(world, expect):
+    def program(rank):
+        loss = torch.zeros(1) / (1 - rank)
+        dist.all_reduce(loss.as_subclass(type("Tagged", (torch.Tensor,), {})))
+
+    ranks = world(2)
+    ranks.run.call(program).get()
+    expect(ranks, "non_finite", [1], "NaN")
+
+
 def test_replicas_are_compared_on_request(world, expect):
     ranks = world()
     ranks.run.call(jobs.drifting_replicas).get()
