@@ -113,9 +113,10 @@ def choose(pid: int | None) -> ControllerInfo:
     if len(matching) == 1:
         return matching[0]
     if not running:
+        named = "" if pid is None else f", and {pid} is none"
         raise NoController(
-            "no controller is running: start a program with `viceroy run`, or spawn a mesh in a "
-            "notebook. `viceroy history` lists the runs that have ended"
+            f"no controller is running{named}: start a program with `viceroy run`, or spawn a mesh "
+            "in a notebook. `viceroy history` lists the runs that have ended"
         )
     problem = "several controllers are running" if pid is None else f"{pid} is no controller"
     listing = "".join(f"\n  {each.pid}  {each.command}" for each in running)
