@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from viceroy._runtime.code import mirrors
+from viceroy._runtime.machine import folders
 from viceroy._workspace import files
 
 _RECORD = f"{files.OWN_PREFIX}record"
@@ -59,9 +60,8 @@ def choose(wanted: Wanted, probe: str | None, controller: str) -> bool:
     elif parent := os.environ.get("WORKSPACE_DIR"):
         root = Path(parent, wanted.name).absolute()
     elif not is_original(root) and not _is_ours_to_fill(root):
-        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         origin = hashlib.sha256(os.fsencode(f"{controller}:{root}")).hexdigest()[:12]
-        root = Path(cache, "viceroy", "workspaces", origin, root.name)
+        root = folders.cache() / "workspaces" / origin / root.name
     _sync = _Sync(wanted, root, not is_original(root))
     return _sync.is_copy
 

@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 from viceroy import _provenance
+from viceroy._runtime.machine import folders
 from viceroy.cli._reporting import refusals
 
 
@@ -36,8 +36,7 @@ def _pack() -> Path:
     bundle = Path(_provenance.PACKAGE, "_dap", "extension")
     if not bundle.is_dir():
         raise ValueError("this Viceroy was built without npm, so it has no extension")
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    package = Path(cache, "viceroy", "viceroy.vsix")
+    package = folders.cache() / "viceroy.vsix"
     package.parent.mkdir(0o700, parents=True, exist_ok=True)
     with zipfile.ZipFile(package, "w", strict_timestamps=False) as archive:
         for file in bundle.iterdir():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._runtime.core import connection, targets
+from viceroy._runtime.machine import folders
 
 LANE = "spikes"
 _MOST_OF_A_STEP, _MOST_OF_A_MESH, _MOST_TRACES = 2, 16, 3
@@ -35,7 +36,7 @@ def own_proc() -> tuple[int, int]:
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "viceroy", "batches")
+    return folders.cache() / "batches"
 
 
 def claim(mesh_id: int, proc_rank: int, spike: dict[str, Any]) -> tuple[str, bool]:

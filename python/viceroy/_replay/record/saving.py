@@ -22,6 +22,7 @@ from viceroy._replay.record.assembly import LANE, Assembly
 from viceroy._replay.state import cells
 from viceroy._runtime.core import connection, services, targets
 from viceroy._runtime.core.targets import Target
+from viceroy._runtime.machine import folders
 from viceroy._secrets import Secrets
 from viceroy._views import alerts
 
@@ -220,8 +221,7 @@ def fetch(mesh: Target, rank: int, ticket: int, destination: Path) -> None:
 
 
 def directory() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(settings.current().directory or Path(cache, "viceroy", "traces"))
+    return Path(settings.current().directory or folders.cache() / "traces")
 
 
 def new_name(mesh: str, rank: int) -> str:

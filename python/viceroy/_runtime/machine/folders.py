@@ -43,6 +43,11 @@ def base() -> Path:
     return path
 
 
+def cache() -> Path:
+    """Viceroy's folder in the user's cache. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "viceroy")
+
+
 def make_directory() -> Path:
     """A 0700 folder for this controller. Its agent removes it."""
     remove_abandoned_watch_folders(base())
